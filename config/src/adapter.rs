@@ -1,0 +1,121 @@
+//! How an agent is woken, as the config describes it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A path. A leading `~` is the user's home directory, and a relative path starts in tailpost's home.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct UserPath(pub String);
+
+impl UserPath {
+    pub fn resolve(&self, home: &Path) -> PathBuf {
+        match (Path::new(&self.0).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(user_home)) => user_home.join(rest),
+            _ => home.join(&self.0),
+        }
+    }
+}
+
+/// Where a secret is read from, each time that it is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Secret<'a> {
+    Env(&'a str),
+    File(&'a UserPath),
+}
+
+impl<'a> Secret<'a> {
+    fn either(env: Option<&'a String>, file: Option<&'a UserPath>) -> Option<Self> {
+        env.map(|name| Self::Env(name)).or(file.map(Self::File))
+    }
+}
+
+impl fmt::Display for Secret<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Env(name) => write!(f, "${name}"),
+            Self::File(path) => f.write_str(&path.0),
+        }
+    }
+}
+
+/// What runs when a message may wake an agent `now`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[serde(tag = "type", rename_all = "kebab-case", deny_unknown_fields)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Adapter {
+    /// Runs a program, with no shell.
+    Exec {
+        /// The program and its arguments. The record's path is added as the last one.
+        argv: Vec<String>,
+    },
+    /// Posts a short notice to a URL.
+    Webhook(Webhook),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    /// The variable that holds the URL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url_env: Option<String>,
+    /// The owner-only file that holds the URL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url_file: Option<UserPath>,
+    /// The variable that holds the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_env: Option<String>,
+    /// The owner-only file that holds the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_file: Option<UserPath>,
+    /// The header that carries the key. Default: Authorization.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub header: Option<String>,
+    /// The word before the key. Default: Bearer. Empty sends the bare key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<String>,
+}
+
+impl Webhook {
+    pub fn url(&self) -> Option<Secret<'_>> {
+        Secret::either(self.url_env.as_ref(), self.url_file.as_ref())
+    }
+
+    pub fn secret(&self) -> Option<Secret<'_>> {
+        Secret::either(self.secret_env.as_ref(), self.secret_file.as_ref())
+    }
+}
+
+impl Adapter {
+    pub fn kind(&self) -> &'static str {
+        self.into()
+    }
+
+    /// What is wrong with it that its JSON types cannot say.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        match self {
+            Self::Exec { argv } => {
+                argv.first().is_none_or(String::is_empty).then_some("argv must name a program")
+            }
+            Self::Webhook(hook) if hook.url_env.is_some() == hook.url_file.is_some() => {
+                Some("a webhook needs exactly one of url_env and url_file")
+            }
+            Self::Webhook(hook) => (hook.secret_env.is_some() && hook.secret_file.is_some())
+                .then_some("a webhook takes secret_env or secret_file, not both"),
+        }
+    }
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exec { argv } => write!(f, "exec {}", argv.join(" ")),
+            Self::Webhook(hook) => {
+                f.write_str("webhook")?;
+                hook.url().map_or(Ok(()), |url| write!(f, " to the URL in {url}"))
+            }
+        }
+    }
+}

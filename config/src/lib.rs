@@ -1,0 +1,42 @@
+//! `config.json`, the rules in it, and the decisions that follow from them. No I/O.
+
+pub mod access;
+mod adapter;
+pub mod edit;
+pub mod lint;
+mod names;
+mod parse;
+mod principal;
+mod quiet;
+mod rule;
+mod settings;
+pub mod text;
+mod time;
+pub mod wake;
+
+pub use adapter::{Adapter, Secret, UserPath, Webhook};
+pub use names::{AgentName, Invalid, NodeId, WakeLevel};
+pub use parse::ConfigError;
+pub use principal::{Membership, Principal};
+pub use quiet::{ClockTime, QuietHours, Zone};
+pub use rule::{Miss, Rule, Term};
+pub use settings::{AccessMode, Agent, Config, DEFAULT_PORT, WakePolicy};
+pub use time::{Period, Time};
+
+/// Makes a type with `Display` and `FromStr` a JSON string.
+#[macro_export]
+macro_rules! json_string {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $crate::text::deserialize_parsed(deserializer)
+            }
+        }
+    };
+}
