@@ -1,1 +1,34 @@
-fn main() {}
+//! The `tailpost` binary: arguments in, text or JSON out. The work is done by `tailpost-daemon`.
+
+mod args;
+mod commands;
+mod print;
+
+use std::process::ExitCode;
+
+use tailpost_mailbox::{Code, Result};
+
+use crate::args::Cli;
+use crate::print::Printer;
+
+fn main() -> ExitCode {
+    let cli = match args::parse() {
+        Ok(cli) => cli,
+        Err(rejected) => return rejected,
+    };
+    let mut out = Printer::new(cli.format());
+    let result = run(cli, &mut out);
+    match out.finish(result) {
+        None => ExitCode::SUCCESS,
+        Some(Code::Usage) => ExitCode::from(2),
+        Some(_) => ExitCode::FAILURE,
+    }
+}
+
+fn run(cli: Cli, out: &mut Printer) -> Result<()> {
+    // One thread does the network and one the store, which is all that the work divides into.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(commands::run(cli, out));
+    runtime.shutdown_background();
+    result
+}

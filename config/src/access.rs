@@ -56,7 +56,7 @@ impl Refused {
             _ => "allow".into(),
         };
         match self.admitting_rule(peer) {
-            Some(rule) => format!("{self}; the rule \"{rule}\" in the receiver's {list} would admit it"),
+            Some(rule) => format!("{self}; adding \"{rule}\" to {list} there would admit it"),
             None => format!("{self}; only removing the receiver's deny rule would admit it"),
         }
     }

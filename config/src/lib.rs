@@ -2,6 +2,7 @@
 
 pub mod access;
 mod adapter;
+mod dest;
 pub mod edit;
 pub mod lint;
 mod names;
@@ -15,6 +16,7 @@ mod time;
 pub mod wake;
 
 pub use adapter::{Adapter, Secret, UserPath, Webhook};
+pub use dest::{Dest, Host, Place};
 pub use names::{AgentName, Invalid, NodeId, WakeLevel};
 pub use parse::ConfigError;
 pub use principal::{Membership, Principal};

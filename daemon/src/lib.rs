@@ -1,1 +1,27 @@
+//! Everything tailpost does: the operations that the CLI and MCP share, and the daemon's tasks.
 
+mod app;
+mod bell;
+mod courier;
+mod directory;
+mod health;
+mod link;
+pub mod ops;
+mod process;
+mod secret;
+pub mod serve;
+mod server;
+mod settings;
+mod wake;
+mod writer;
+
+pub use app::App;
+pub use bell::Changes;
+pub use link::{AgentInfo, Info};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Locks a mutex whose data stays usable if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,1 +1,22 @@
+//! The envelope, the store, and the state machines over it. No network, and no clock: callers pass `now`.
 
+pub mod envelope;
+mod error;
+pub mod history;
+pub mod home;
+mod id;
+pub mod inbox;
+pub mod intake;
+mod origin;
+pub mod outbox;
+pub mod peers;
+pub mod record;
+pub mod store;
+pub mod wakes;
+
+pub use envelope::Envelope;
+pub use error::{Code, Error, Result};
+pub use home::Home;
+pub use id::MessageId;
+pub use origin::{Origin, Sender};
+pub use store::{Db, Store, Tx};

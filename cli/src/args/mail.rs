@@ -1,0 +1,103 @@
+//! Arguments of the commands that send and read mail.
+
+use clap::{Args, Subcommand};
+use tailpost_config::{AgentName, Dest, WakeLevel};
+use tailpost_mailbox::MessageId;
+use tailpost_mailbox::outbox::Delivery;
+
+use super::message_text;
+
+#[derive(Args)]
+pub struct Id {
+    /// A message's id, or a unique start of it
+    #[arg(allow_hyphen_values = true)]
+    pub id: String,
+}
+
+#[derive(Args)]
+pub struct Ids {
+    /// Messages' ids, or unique starts of them
+    #[arg(required = true, value_name = "ID")]
+    pub ids: Vec<String>,
+}
+
+/// What `send` and `reply` share.
+#[derive(Args)]
+pub struct Message {
+    /// How much to disturb the agent: none, batch or now. The receiver may lower it [default: batch]
+    #[arg(long, value_name = "LEVEL")]
+    pub wake: Option<WakeLevel>,
+    /// A label for the receiver's programs [default: text]
+    #[arg(long)]
+    pub kind: Option<String>,
+    /// The agent that sends it [default: self_agent]
+    #[arg(long = "as", value_name = "AGENT")]
+    pub from_agent: Option<AgentName>,
+    /// The agent that it is for
+    #[arg(long)]
+    pub agent: Option<AgentName>,
+}
+
+#[derive(Args)]
+pub struct Send {
+    /// HOST[:PORT][/AGENT], @AGENT or localhost for this machine, or tag:NAME[/AGENT]
+    pub dest: Dest,
+    /// The text, or - to read it from standard input
+    #[arg(allow_hyphen_values = true, value_parser = message_text)]
+    pub text: String,
+    #[command(flatten)]
+    pub message: Message,
+    /// The id of the message that this follows
+    #[arg(long, value_name = "ID", allow_hyphen_values = true)]
+    pub reply_to: Option<MessageId>,
+}
+
+#[derive(Args)]
+pub struct Reply {
+    #[command(flatten)]
+    pub to: Id,
+    /// The text, or - to read it from standard input
+    #[arg(allow_hyphen_values = true, value_parser = message_text)]
+    pub text: String,
+    #[command(flatten)]
+    pub message: Message,
+    /// The port of the sender's daemon [default: ours]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct Inbox {
+    /// Only what still needs attention
+    #[arg(long)]
+    pub pending: bool,
+    /// Only one agent's mail
+    #[arg(long)]
+    pub agent: Option<AgentName>,
+    /// Only the newest N; with --pending, the oldest N
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u32>,
+}
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Outbox {
+    #[command(subcommand)]
+    pub action: Option<OutboxAction>,
+    /// Only queued, delivered, refused, expired or cancelled messages
+    #[arg(long)]
+    pub state: Option<Delivery>,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u32>,
+}
+
+#[derive(Subcommand)]
+pub enum OutboxAction {
+    /// Try a message again, also one that was refused, expired or cancelled
+    Retry(Id),
+    /// Take a queued message out of its line
+    Cancel(Id),
+    /// Try every queued message now
+    Flush,
+}

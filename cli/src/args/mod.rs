@@ -1,0 +1,126 @@
+//! The command line's shape. Doc comments here are the help text.
+
+pub mod mail;
+pub mod policy;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tailpost_mailbox::{Code, MessageId};
+
+use crate::print::{Format, Printer};
+
+/// Durable messages and work between agents and scripts on a Tailscale tailnet
+#[derive(Parser)]
+#[command(name = "tailpost", version, max_term_width = 100)]
+pub struct Cli {
+    /// The folder with the config and the store [default: ~/.tailpost]
+    #[arg(long, global = true, env = "TAILPOST_HOME", hide_env_values = true, value_name = "DIR", help_heading = GLOBAL)]
+    pub home: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    json: bool,
+    /// Print {ok:true,data} or {ok:false,error}
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    json_envelope: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+const GLOBAL: &str = "Global options";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Send a message
+    Send(mail::Send),
+    /// Answer a message
+    Reply(mail::Reply),
+    /// List received messages, oldest first
+    ///
+    /// Marks: * not acked, ! its wake failed, @name? unknown agent.
+    Inbox(mail::Inbox),
+    /// Show one received message
+    Show(mail::Id),
+    /// Mark messages as dealt with
+    Ack(mail::Ids),
+    /// List sent messages, or act on those that wait
+    Outbox(mail::Outbox),
+    /// Show, change or explain who is admitted
+    #[command(subcommand)]
+    Policy(policy::Policy),
+    /// Change who may wake which agent, and how
+    WakeConfig(Box<policy::WakeConfig>),
+    /// Run a message's wake adapter again
+    Wake(mail::Id),
+    /// Check or restore config.json, or print its schema
+    #[command(subcommand)]
+    Config(policy::Config),
+    /// List, add or remove agents
+    Agents(policy::Agents),
+    /// Run the daemon
+    Serve,
+    /// Watch three daemons talk on a simulated tailnet
+    #[cfg(unix)]
+    Demo,
+    /// Show this machine's tailnet identity
+    Whoami,
+    /// List the tailnet's machines, and which run tailpost or Yobiru
+    Peers,
+}
+
+impl Cli {
+    pub fn format(&self) -> Format {
+        match (self.json_envelope, self.json) {
+            (true, _) => Format::Envelope,
+            (false, true) => Format::Json,
+            (false, false) => Format::Text,
+        }
+    }
+}
+
+/// Reads the arguments, or prints why not and gives the exit code.
+pub fn parse() -> Result<Cli, ExitCode> {
+    let arguments = with_ids_last(std::env::args_os().collect());
+    Cli::try_parse_from(&arguments).map_err(|error| {
+        if error.use_stderr() && arguments.iter().any(|argument| argument == "--json-envelope") {
+            let text = error.render().to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            Printer::new(Format::Envelope).finish(Err(Code::Usage.because(cause)));
+        } else {
+            let _ = error.print();
+        }
+        ExitCode::from(if error.use_stderr() { 2 } else { 0 })
+    })
+}
+
+/// A peer's id may start with `-`. In a list clap cannot tell it from a flag, so it goes behind `--`.
+fn with_ids_last(arguments: Vec<OsString>) -> Vec<OsString> {
+    let is_odd_id = |argument: &OsString| {
+        argument.to_str().is_some_and(|id| {
+            id.starts_with('-') && id != "--json-envelope" && id.parse::<MessageId>().is_ok()
+        })
+    };
+    let command = arguments.iter().enumerate().skip(1).find(|(index, argument)| {
+        !argument.to_string_lossy().starts_with('-') && arguments[index - 1] != "--home"
+    });
+    if command.is_none_or(|(_, name)| name != "ack") || arguments.iter().any(|argument| argument == "--") {
+        return arguments;
+    }
+    let (ids, others): (Vec<_>, Vec<_>) = arguments.into_iter().partition(is_odd_id);
+    [others, vec!["--".into()], ids].concat()
+}
+
+/// Text may start with `-`, as a list item does. A mistyped flag must not be sent as the message.
+fn message_text(text: &str) -> Result<String, String> {
+    let name = text.split('=').next().unwrap_or_default();
+    let is_flag = name.len() > 2
+        && name.starts_with("--")
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+    if is_flag && name.contains(char::is_alphabetic) && !std::env::args_os().any(|argument| argument == "--")
+    {
+        return Err("there is no such option; to send this as text, put `--` before it".into());
+    }
+    Ok(text.into())
+}

@@ -1,0 +1,136 @@
+//! `config`, `wake-config` and `agents`, and how a plan is printed.
+
+use std::path::{Path, PathBuf};
+
+use tailpost_config::lint::Warning;
+use tailpost_config::{Adapter, Config, UserPath, Webhook, text};
+use tailpost_daemon::App;
+use tailpost_daemon::ops::agents::{AgentRow, NewAgent};
+use tailpost_daemon::ops::plan::Plan;
+use tailpost_daemon::ops::wake_config::WakeChange;
+use tailpost_mailbox::{Code, Result};
+
+use crate::args::policy::{self, Agents, AgentsAction, WakeConfig};
+use crate::print::{Printer, say};
+
+pub fn plan(out: &mut Printer, plan: &Plan) {
+    say!(
+        out,
+        "{}",
+        match (plan.changes.is_empty(), plan.applied) {
+            (true, _) => "Nothing to change.",
+            (false, true) => "Applied:",
+            (false, false) => "Plan:",
+        }
+    );
+    plan.changes.iter().for_each(|change| say!(out, "  {change}"));
+    plan.notes.iter().for_each(|note| say!(out, "note: {note}"));
+    warnings(out, &plan.warnings);
+    if !plan.applied && !plan.changes.is_empty() {
+        say!(out, "Nothing has changed yet. Add --apply to do this.");
+    }
+}
+
+pub fn warnings(out: &mut Printer, warnings: &[Warning]) {
+    for warning in warnings {
+        say!(out, "warning: {}", warning.message);
+        say!(out, "  fix: {}", warning.fix);
+    }
+}
+
+pub fn run(app: impl FnOnce() -> Result<App>, args: &policy::Config, out: &mut Printer) -> Result<()> {
+    match args {
+        policy::Config::Check => out.result(&app()?.check_config()?, |out, checked| {
+            let verdict = if checked.exists { "is valid" } else { "does not exist, so the defaults apply" };
+            say!(out, "{} {verdict}.", checked.path.display());
+            warnings(out, &checked.warnings);
+        }),
+        policy::Config::Schema => {
+            out.result(&Config::json_schema(), |out, schema| {
+                format!("{schema:#}").lines().for_each(|line| out.line(line))
+            });
+        }
+        policy::Config::Rollback(consent) => out.result(&app()?.rollback_config(consent.apply)?, plan),
+    }
+    Ok(())
+}
+
+pub async fn wake_config(app: &App, args: WakeConfig, out: &mut Printer) -> Result<()> {
+    let webhook = Webhook {
+        url_env: args.url_env,
+        url_file: args.url_file.as_deref().map(user_path).transpose()?,
+        secret_env: args.secret_env,
+        secret_file: args.secret_file.as_deref().map(user_path).transpose()?,
+        ..Webhook::default()
+    };
+    let exec = args.exec.map(argv).transpose()?.map(|argv| Adapter::Exec { argv });
+    let change = WakeChange {
+        peer_max: args.peer_max,
+        before: args.before,
+        remove_peer: args.remove_peer,
+        default_max: args.default_max,
+        quiet_hours: args.quiet_hours,
+        tz: args.tz,
+        agent: args.agent,
+        rate: args.rate,
+        wake_max: args.wake_max,
+        adapter: exec.or(args.webhook.then_some(Adapter::Webhook(webhook))),
+        remove_adapter: args.remove_adapter,
+    };
+    out.result(&app.wake_config(change, args.consent.into()).await?, plan);
+    Ok(())
+}
+
+/// A path as typed here, in a form that means the same to a daemon that runs elsewhere.
+pub fn user_path(path: &Path) -> Result<UserPath> {
+    let path = if path.starts_with("~") { path.into() } else { std::path::absolute(path)? };
+    let text = path.into_os_string().into_string();
+    text.map(UserPath)
+        .map_err(|path| Code::Usage.because(format!("the path {} is not UTF-8", path.display())))
+}
+
+/// One word may be a whole command line or a JSON array, unless a file has that name.
+pub fn argv(words: Vec<String>) -> Result<Vec<String>> {
+    let mut argv = match words.as_slice() {
+        [only] if !Path::new(only).exists() => serde_json::from_str(only).ok().or_else(|| shlex::split(only)),
+        _ => Some(words),
+    }
+    .ok_or_else(|| Code::Usage.because("the command has a quote that is not closed"))?;
+    for word in &mut argv {
+        let is_relative_file =
+            word.contains('/') && Path::new(word).is_relative() && PathBuf::from(&word).exists();
+        if is_relative_file || word.starts_with("./") {
+            *word = user_path(Path::new(word))?.0;
+        }
+    }
+    Ok(argv)
+}
+
+pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
+    match args.action {
+        None => {
+            for agent in app.agents() {
+                out.row(&agent, agent_row);
+            }
+            out.end_rows("No agents yet. Add one with `tailpost agents add NAME --apply`.");
+        }
+        Some(AgentsAction::Add(add)) => {
+            let agent = NewAgent { name: add.name, default: add.default, accept_from: add.accept_from };
+            out.result(&app.add_agent(agent, add.consent.into()).await?, plan);
+        }
+        Some(AgentsAction::Remove { name, consent }) => {
+            out.result(&app.remove_agent(&name, consent.into())?, plan)
+        }
+    }
+    Ok(())
+}
+
+pub fn agent_row(out: &mut Printer, agent: &AgentRow) {
+    let facts = [
+        agent.default.then(|| "default".into()),
+        Some(agent.adapter.map_or("no wake adapter".into(), |kind| format!("woken by {kind}"))),
+        agent.wake_max.map(|max| format!("at most {max}")),
+        agent.accept_from.as_ref().map(|rules| format!("only from [{}]", text::list(rules))),
+    ];
+    say!(out, "@{:<12} {}", agent.agent, text::list(facts.into_iter().flatten()));
+}

@@ -1,0 +1,104 @@
+//! `inbox`, `show`, `ack` and `wake`.
+
+use std::collections::HashMap;
+
+use tailpost_config::text;
+use tailpost_daemon::App;
+use tailpost_daemon::ops::inbox::Limit;
+use tailpost_mailbox::inbox::{Filter, Message, State};
+use tailpost_mailbox::record::InboxRow;
+use tailpost_mailbox::{Result, Sender};
+
+use crate::args::mail::Inbox;
+use crate::print::{COLUMNS, Printer, local, preview, say};
+
+pub fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
+    let (states, limit) = if args.pending {
+        (State::PENDING, args.limit.map(Limit::Oldest))
+    } else {
+        (State::LISTED, args.limit.map(Limit::Newest))
+    };
+    let filter = Filter { agent: args.agent, states: states.into() };
+    let mut short_names = HashMap::new();
+    app.list_inbox(&filter, limit.unwrap_or(Limit::All), |message| {
+        out.row(&message.row(), |out, row| {
+            let name = short_names.entry(row.from.clone()).or_insert_with(|| app.short_name(&row.from));
+            list_row(out, row, &address(message, name));
+        })
+    })?;
+    out.end_rows(if args.pending { "Nothing is pending." } else { "Nothing in the inbox." });
+    Ok(())
+}
+
+/// The sender, as `send` would take it.
+pub fn address(message: &Message, machine: &str) -> String {
+    match (&message.sender, &message.envelope.from_agent) {
+        (Sender::Local, Some(agent)) => format!("@{agent}"),
+        (_, Some(agent)) => format!("{machine}/{agent}"),
+        (_, None) => machine.into(),
+    }
+}
+
+fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
+    let unacked = if row.state.is_pending() { '*' } else { ' ' };
+    let failed = if row.wake_failed { '!' } else { ' ' };
+    let doubt = if row.agent_known { "" } else { "?" };
+    let to = row.agent.map(|agent| format!(" -> @{agent}{doubt}")).unwrap_or_default();
+    say!(out, "{unacked}{failed} {}  {}  {from}{to}", row.id, &local(row.received_at)[5..16]);
+    let kind = if row.kind == "text" { String::new() } else { format!("[{}] ", row.kind) };
+    say!(out, "     {}", preview(&format!("{kind}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5));
+}
+
+pub fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
+    let message = app.message(id)?;
+    out.result(&message.record(), |out, _| describe(out, &message));
+    Ok(())
+}
+
+pub fn describe(out: &mut Printer, message: &Message) {
+    let (envelope, row) = (&message.envelope, message.row());
+    out.field("id", &envelope.id);
+    out.field("from", address(message, &row.from));
+    if let Some(peer) = message.sender.peer() {
+        let owner = if peer.tags.is_empty() { format!("user:{}", peer.user) } else { text::list(&peer.tags) };
+        out.field("verified", format_args!("{owner} at {}, {}", peer.ip, peer.membership));
+    }
+    match row.agent {
+        Some(agent) if row.agent_known => out.field("to", format_args!("@{agent}")),
+        Some(agent) => out.field("to", format_args!("@{agent}, which is no agent here")),
+        None => {}
+    }
+    out.field("received", local(message.received_at));
+    out.field("kind", row.kind);
+    envelope.reply_to.iter().for_each(|id| out.field("reply to", id));
+    out.field("wake", format_args!("{} ({})", message.wake.effective, message.wake.reason));
+    if let Some(wake) = &message.wake_delivery {
+        let error = wake.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+        let attempts = text::count(wake.attempts, "attempt");
+        out.field("adapter", format_args!("{}, {} after {attempts}{error}", wake.adapter, wake.state));
+    }
+    out.field("state", message.state);
+    if let Some(ext) = &envelope.ext {
+        ext.title.iter().for_each(|title| out.field("title", title));
+        ext.tags.iter().for_each(|tag| out.field("tag", tag));
+        ext.links.iter().for_each(|link| out.field("link", link));
+        ext.payload.iter().for_each(|payload| out.field("payload", payload));
+    }
+    out.quote(envelope.text());
+}
+
+pub async fn ack(app: &App, ids: Vec<String>, out: &mut Printer) -> Result<()> {
+    out.result(&app.ack(ids).await?, |out, all| {
+        for acked in all {
+            say!(out, "{}  {}", acked.id, if acked.already { "was already acked" } else { "acked" });
+        }
+    });
+    Ok(())
+}
+
+pub async fn wake(app: &App, id: &str, out: &mut Printer) -> Result<()> {
+    out.result(&app.wake(id).await?, |out, wake| {
+        say!(out, "The {} adapter ran, and succeeded.", wake.adapter)
+    });
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! `serve`, `whoami` and `peers`.
+
+use tailpost_config::text;
+use tailpost_daemon::App;
+use tailpost_daemon::ops::peers::{Machine, Peer};
+use tailpost_mailbox::{Home, Result};
+
+use crate::print::{Printer, say};
+
+pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
+    let level = std::env::var("TAILPOST_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok())
+        .unwrap_or(tracing::Level::INFO);
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level);
+    // A log that cannot be written must not stop the mail.
+    let log = log.log_internal_errors(false);
+    let ours = || tracing_subscriber::filter::Targets::new().with_target("tailpost", level);
+    {
+        use tracing_subscriber::layer::SubscriberExt;
+        use tracing_subscriber::util::SubscriberInitExt;
+        // Libraries' logs are left out: they may quote a URL, and a URL may hold a secret.
+        if out.is_text() { log.finish().with(ours()).init() } else { log.json().finish().with(ours()).init() }
+    }
+    tailpost_daemon::serve::run(home).await
+}
+
+fn owner(machine: &Machine) -> String {
+    if machine.tags.is_empty() { format!("user:{}", machine.user) } else { machine.tags.join(" ") }
+}
+
+pub async fn whoami(app: &App, out: &mut Printer) -> Result<()> {
+    out.result(&app.whoami().await?, |out, me| {
+        out.field("node", &me.machine.node);
+        out.field("stable", &me.machine.stable_name);
+        out.field("owner", owner(&me.machine));
+        out.field("addresses", text::list(&me.machine.ips));
+        out.field(
+            "tailnet",
+            format_args!("{}{}", me.tailnet, if me.userspace { ", in userspace mode" } else { "" }),
+        );
+        out.field("port", me.port);
+        me.self_agent.iter().for_each(|agent| out.field("agent", agent));
+        out.field("home", me.home.display());
+        out.field("daemon", if me.daemon { "running" } else { "not running" });
+    });
+    Ok(())
+}
+
+pub async fn peers(app: &App, out: &mut Printer) -> Result<()> {
+    for peer in app.peers().await? {
+        out.row(&peer, peer_row);
+    }
+    out.end_rows("No other machine is on this tailnet.");
+    Ok(())
+}
+
+fn peer_row(out: &mut Printer, peer: &Peer) {
+    say!(out, "{}  {}", peer.machine.node, owner(&peer.machine));
+    let runs = format!(
+        "{} {}",
+        peer.product.as_deref().unwrap_or("tailmsg"),
+        peer.version.as_deref().unwrap_or_default()
+    );
+    match &peer.error {
+        _ if !peer.online => say!(out, "    offline"),
+        Some(error) => say!(out, "    {error}"),
+        None if peer.agents.is_empty() => say!(out, "    {runs}"),
+        None => say!(out, "    {runs}, with {}", text::list(&peer.agents)),
+    }
+}

@@ -1,0 +1,45 @@
+//! One function for each command: it makes one call, and prints the result.
+
+mod config;
+#[cfg(unix)]
+mod demo;
+mod inbox;
+mod machine;
+mod outbox;
+mod policy;
+mod send;
+
+use tailpost_daemon::App;
+use tailpost_mailbox::{Home, Result};
+
+use crate::args::{Cli, Command};
+use crate::print::{Printer, complain};
+
+pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
+    let home = |create| Home::open(cli.home.as_deref(), create);
+    let app = || {
+        let app = App::open(home(false)?)?;
+        if let Some(problem) = app.config_problem() {
+            complain("warning: the last good config is in force", &problem);
+        }
+        Result::<App>::Ok(app)
+    };
+    match cli.command {
+        Command::Send(args) => send::send(&app()?, args, out).await,
+        Command::Reply(args) => send::reply(&app()?, args, out).await,
+        Command::Inbox(args) => inbox::list(&app()?, args, out),
+        Command::Show(args) => inbox::show(&app()?, &args.id, out),
+        Command::Ack(args) => inbox::ack(&app()?, args.ids, out).await,
+        Command::Wake(args) => inbox::wake(&app()?, &args.id, out).await,
+        Command::Outbox(args) => outbox::run(&app()?, args, out).await,
+        Command::Policy(args) => policy::run(&app()?, args, out).await,
+        Command::WakeConfig(args) => config::wake_config(&app()?, *args, out).await,
+        Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out),
+        Command::Agents(args) => config::agents(&app()?, args, out).await,
+        Command::Serve => machine::serve(home(true)?, out).await,
+        #[cfg(unix)]
+        Command::Demo => demo::run(out).await,
+        Command::Whoami => machine::whoami(&app()?, out).await,
+        Command::Peers => machine::peers(&app()?, out).await,
+    }
+}

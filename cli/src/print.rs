@@ -1,0 +1,163 @@
+//! The only way out to the terminal. Whatever a message holds, it prints as harmless text.
+
+use std::fmt::{Display, Write as _};
+use std::io::{self, BufWriter, Stdout, Write};
+
+use serde::Serialize;
+use serde_json::json;
+use tailpost_config::{Time, text};
+use tailpost_mailbox::{Code, Error, Result};
+
+/// The width that listings are laid out for.
+pub const COLUMNS: usize = 80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+    Envelope,
+}
+
+/// Prints one line of text.
+macro_rules! say {
+    ($out:expr, $($text:tt)*) => { $out.line(format_args!($($text)*)) };
+}
+pub(crate) use say;
+
+pub struct Printer {
+    format: Format,
+    stdout: BufWriter<Stdout>,
+    /// The first write that failed.
+    broken: Option<io::Error>,
+    /// An envelope's data, held back until it is known whether the command succeeds.
+    data: Option<Box<serde_json::value::RawValue>>,
+    /// How many rows of a list have been printed, while one is open.
+    rows: Option<usize>,
+}
+
+impl Printer {
+    pub fn new(format: Format) -> Self {
+        Self { format, stdout: BufWriter::new(io::stdout()), broken: None, data: None, rows: None }
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.format == Format::Text
+    }
+
+    /// Prints a command's result: `data` for programs, or what `describe` says for people.
+    pub fn result<T: Serialize + ?Sized>(&mut self, data: &T, describe: impl FnOnce(&mut Self, &T)) {
+        match self.format {
+            Format::Text => describe(self, data),
+            Format::Json => self.write(format_args!("{}\n", safe_json(data))),
+            Format::Envelope => self.data = serde_json::value::to_raw_value(data).ok(),
+        }
+    }
+
+    /// Prints one row of a list that may be too long to hold. Gives `false` once nobody is reading.
+    pub fn row<T: Serialize>(&mut self, data: &T, describe: impl FnOnce(&mut Self, &T)) -> bool {
+        let rows = self.rows.unwrap_or(0);
+        match self.format {
+            Format::Text => describe(self, data),
+            _ if rows > 0 => self.write(format_args!(",\n{}", safe_json(data))),
+            Format::Json => self.write(format_args!("[{}", safe_json(data))),
+            Format::Envelope => self.write(format_args!("{{\"data\":[{}", safe_json(data))),
+        }
+        self.rows = Some(rows + 1);
+        self.broken.is_none()
+    }
+
+    /// Ends a list, and says `if_empty` if it had no rows.
+    pub fn end_rows(&mut self, if_empty: &str) {
+        if self.rows.is_none() {
+            self.result(&[(); 0], |_, _| note(if_empty));
+        }
+    }
+
+    pub fn line(&mut self, line: impl Display) {
+        self.write(format_args!("{}\n", text::printable(line.to_string().trim_end_matches(' '))));
+    }
+
+    /// A labelled line.
+    pub fn field(&mut self, label: &str, value: impl Display) {
+        say!(self, "{label:<10} {value}");
+    }
+
+    /// Someone's text, set off so that none of its lines can pass for one of ours.
+    pub fn quote(&mut self, body: &str) {
+        for line in body.lines() {
+            say!(self, "| {}", line.replace('\t', "    "));
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.broken = self.broken.take().or_else(|| self.stdout.flush().err());
+    }
+
+    /// Ends the output, and gives the code of the failure, if there was one.
+    pub fn finish(mut self, result: Result<()>) -> Option<Code> {
+        let mut error = result.err();
+        let data = self.data.take();
+        match (self.format, self.rows, &error) {
+            (Format::Json, Some(_), _) => self.write("]\n"),
+            (Format::Envelope, Some(_), None) => self.write("],\"ok\":true}\n"),
+            (Format::Envelope, Some(_), Some(error)) => {
+                self.write(format_args!("],\"ok\":false,\"error\":{}}}\n", safe_json(error)));
+            }
+            (Format::Envelope, None, None) => {
+                self.write(format_args!("{{\"ok\":true,\"data\":{}}}\n", safe_json(&data)))
+            }
+            (Format::Envelope, None, Some(error)) => {
+                // A failure after a message was stored must still give its id.
+                let error = data.map_or_else(|| error.clone(), |data| error.clone().details(data));
+                self.write(format_args!("{}\n", safe_json(&json!({"ok": false, "error": error}))));
+            }
+            (Format::Text | Format::Json, ..) => {}
+        }
+        self.flush();
+        // A reader that has seen enough, such as `head`, is no failure.
+        if let Some(broken) = self.broken.take().filter(|broken| broken.kind() != io::ErrorKind::BrokenPipe) {
+            error.get_or_insert(Code::Storage.because(format!("cannot write the output: {broken}")));
+        }
+        if self.format != Format::Envelope {
+            error.iter().for_each(|error| complain("error", error));
+        }
+        error.map(|error| error.code)
+    }
+
+    fn write(&mut self, output: impl Display) {
+        self.broken = self.broken.take().or_else(|| write!(self.stdout, "{output}").err());
+    }
+}
+
+/// A remark for whoever is watching, kept out of the data.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", text::printable(&line.to_string()));
+}
+
+pub fn complain(severity: &str, error: &Error) {
+    note(format_args!("{severity}: {error}"));
+    error.hint.iter().for_each(|hint| note(format_args!("hint: {hint}")));
+}
+
+/// JSON with every character that a terminal would obey written as an escape.
+pub fn safe_json<T: Serialize + ?Sized>(data: &T) -> String {
+    let json = serde_json::to_string(data).expect("our data has only string keys");
+    if !json.contains(text::is_active) {
+        return json;
+    }
+    json.chars().fold(String::with_capacity(json.len() + 16), |mut safe, c| {
+        let _ = if text::is_active(c) { write!(safe, "\\u{:04x}", u32::from(c)) } else { safe.write_char(c) };
+        safe
+    })
+}
+
+/// A moment on this machine's clock.
+pub fn local(at: Time) -> String {
+    jiff::tz::TimeZone::system().to_datetime(at.timestamp()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+/// The start of a text, on one line of at most `width` columns.
+pub fn preview(body: &str, width: usize) -> String {
+    let start = text::prefix(body.trim(), 2 * width).split_whitespace().collect::<Vec<_>>().join(" ");
+    console::truncate_str(&text::printable(&start), width, "...").into()
+}

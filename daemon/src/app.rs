@@ -1,0 +1,151 @@
+//! One open home: its store, its config and its tailscaled.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tailpost_config::{Config, NodeId};
+use tailpost_mailbox::home::Bell;
+use tailpost_mailbox::store::Effects;
+use tailpost_mailbox::{Db, Home, Result, Store, Tx};
+use tailpost_tailnet::LocalApi;
+use tokio::sync::{Notify, broadcast, watch};
+
+use crate::bell::Watcher;
+use crate::health::Health;
+use crate::lock;
+use crate::settings::Settings;
+use crate::writer::Writer;
+
+/// What every operation and task works through. Clones share everything.
+#[derive(Clone)]
+pub struct App(Arc<Shared>);
+
+pub struct Shared {
+    pub home: Home,
+    store: Mutex<Store>,
+    /// Only the daemon has enough writes at once to commit them in groups.
+    writer: Option<Writer>,
+    api: Mutex<Option<Arc<LocalApi>>>,
+    pub(crate) settings: Mutex<Settings>,
+    pub(crate) signals: Arc<Signals>,
+    pub(crate) watcher: OnceLock<Watcher>,
+}
+
+/// How the tasks of one process stir each other.
+pub(crate) struct Signals {
+    /// After any commit, here or elsewhere.
+    pub changed: watch::Sender<()>,
+    pub outbox: Notify,
+    pub wakes: Notify,
+    /// The config file may have changed.
+    pub config: watch::Sender<()>,
+    /// A node is worth trying again. `None` is all of them.
+    pub returned: broadcast::Sender<Option<NodeId>>,
+    pub health: Health,
+}
+
+impl Signals {
+    pub fn committed(&self, effects: Effects) {
+        self.changed.send_replace(());
+        for (happened, task) in [(effects.outbox, &self.outbox), (effects.wakes, &self.wakes)] {
+            if happened {
+                task.notify_one();
+            }
+        }
+    }
+
+    /// Another process has committed, and nobody knows what.
+    pub fn stir_all(&self) {
+        self.committed(Effects { outbox: true, wakes: true });
+        self.config.send_replace(());
+    }
+}
+
+impl App {
+    /// Opens a home for one command. It works whether or not a daemon runs.
+    pub fn open(home: Home) -> Result<Self> {
+        let app = Self::unconfigured(home, Bell::Command)?;
+        app.require_config()?;
+        Ok(app)
+    }
+
+    /// Opens a home whose config may be broken, in order to report on it or repair it.
+    pub fn open_for_repair(home: Home) -> Result<Self> {
+        Self::unconfigured(home, Bell::Command)
+    }
+
+    pub(crate) fn unconfigured(home: Home, role: Bell) -> Result<Self> {
+        let store = Store::open(&home, role)?;
+        let signals = Arc::new(Signals {
+            changed: watch::Sender::new(()),
+            outbox: Notify::new(),
+            wakes: Notify::new(),
+            config: watch::Sender::new(()),
+            returned: broadcast::Sender::new(256),
+            health: Health::default(),
+        });
+        let writer = match role {
+            Bell::Daemon => Some(Writer::start(Store::open(&home, role)?, signals.clone())?),
+            Bell::Command => None,
+        };
+        Ok(Self(Arc::new(Shared {
+            settings: Mutex::new(Settings::new(home.config())),
+            home,
+            store: Mutex::new(store),
+            writer,
+            api: Mutex::default(),
+            signals,
+            watcher: OnceLock::new(),
+        })))
+    }
+
+    pub(crate) fn is_daemon(&self) -> bool {
+        self.writer.is_some()
+    }
+
+    /// Runs a short query. Copy out what you need: nothing may wait or print inside.
+    pub fn read<T>(&self, query: impl FnOnce(&Db<'_>) -> Result<T>) -> Result<T> {
+        lock(&self.store).read(query)
+    }
+
+    /// Starts a change at once. The future only waits for it to be on disk, so it is safe to drop.
+    pub(crate) fn write<T, F>(&self, change: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    {
+        use futures_util::future::{Either, ready};
+        match &self.writer {
+            Some(writer) => Either::Left(writer.submit(change)),
+            None => Either::Right(ready(lock(&self.store).write(change).map(|(result, effects)| {
+                self.signals.committed(effects);
+                result
+            }))),
+        }
+    }
+
+    /// Like [`Self::write`], with the config in force and the time at which the change is made.
+    pub(crate) fn change<T, F>(&self, change: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Tx<'_>, &Config, tailpost_config::Time) -> Result<T> + Send + 'static,
+    {
+        let config = self.config();
+        self.write(move |tx| change(tx, &config, tailpost_config::Time::now()))
+    }
+
+    /// The tailscaled that the config now names.
+    pub(crate) fn api(&self) -> Arc<LocalApi> {
+        let socket = self.config().tailscale_socket.as_ref().map(|path| path.resolve(self.home.path()));
+        let mut api = lock(&self.api);
+        api.take_if(|api| api.socket() != socket.as_ref());
+        api.get_or_insert_with(|| Arc::new(LocalApi::new(socket))).clone()
+    }
+}
+
+impl std::ops::Deref for App {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}

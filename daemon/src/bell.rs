@@ -1,0 +1,67 @@
+//! Waiting for the store to change, without polling it.
+
+use std::time::Duration;
+
+use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
+use tailpost_mailbox::home::Bell;
+use tailpost_mailbox::{Db, Result};
+use tokio::sync::watch;
+
+use crate::App;
+
+/// How often a waiter looks anyway, for file systems that report nothing.
+pub(crate) const BACKSTOP: Duration = Duration::from_secs(5);
+
+/// Kept alive for its callback. `None` if the system would not give us one.
+pub(crate) struct Watcher(Option<RecommendedWatcher>);
+
+/// News of commits. Get it before the first query, or a commit can slip between the two.
+pub struct Changes {
+    receiver: watch::Receiver<()>,
+    backstop: Duration,
+}
+
+impl Changes {
+    /// Returns when something may have changed since the last call. Safe to drop.
+    pub async fn next(&mut self) {
+        let _ = tokio::time::timeout(self.backstop, self.receiver.changed()).await;
+    }
+}
+
+impl App {
+    pub fn changes(&self) -> Changes {
+        let heard = self.watcher.get_or_init(|| Watcher(self.watch_bells().ok())).0.is_some();
+        let backstop = if heard { BACKSTOP } else { Duration::from_millis(100) };
+        Changes { receiver: self.signals.changed.subscribe(), backstop }
+    }
+
+    /// Waits until `found` gives something. Safe to drop.
+    pub(crate) async fn until<T>(&self, mut found: impl FnMut(&Db<'_>) -> Result<Option<T>>) -> Result<T> {
+        let mut changes = None;
+        loop {
+            if let Some(value) = self.read(&mut found)? {
+                return Ok(value);
+            }
+            match &mut changes {
+                None => changes = Some(self.changes()),
+                Some(changes) => changes.next().await,
+            }
+        }
+    }
+
+    fn watch_bells(&self) -> notify::Result<RecommendedWatcher> {
+        let signals = self.signals.clone();
+        // Reads must not count, or looking at the config would ring its bell.
+        let writes = notify::Config::default().with_event_kinds(EventKindMask::CORE);
+        let mut watcher = RecommendedWatcher::new(move |_| signals.stir_all(), writes)?;
+        if self.is_daemon() {
+            let bell = self.home.bell(Bell::Command);
+            tailpost_mailbox::home::private().open(&bell)?;
+            watcher.watch(&bell, RecursiveMode::NonRecursive)?;
+            watcher.watch(self.home.path(), RecursiveMode::NonRecursive)?;
+        } else {
+            watcher.watch(&self.home.bells(), RecursiveMode::NonRecursive)?;
+        }
+        Ok(watcher)
+    }
+}

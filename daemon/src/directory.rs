@@ -1,0 +1,129 @@
+//! Who this node is and who else is there: from tailscaled, or as last known when it is down.
+
+use std::net::SocketAddr;
+
+use tailpost_config::{Host, Principal, text};
+use tailpost_mailbox::peers::Known;
+use tailpost_mailbox::store::Meta;
+use tailpost_mailbox::{Code, Error, Result};
+use tailpost_tailnet::{Me, Netmap, Node, TailnetName};
+
+use crate::App;
+
+pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
+    Code::TailscaleUnavailable
+        .because(error)
+        .hint("start Tailscale and log in, or set tailscale_socket in the config")
+}
+
+impl App {
+    /// This node, as long as it is on the tailnet that the rules were written for.
+    pub(crate) async fn me(&self) -> Result<Me> {
+        let me = self.api().me().await.map_err(unavailable)?;
+        self.check_tailnet(&me.tailnet).await?;
+        Ok(me)
+    }
+
+    /// Asks tailscaled for the whole tailnet, and remembers it.
+    pub(crate) async fn netmap(&self) -> Result<Netmap> {
+        let netmap = self.api().netmap().await.map_err(unavailable)?;
+        self.check_tailnet(&netmap.me.tailnet).await?;
+        let me = netmap.me.clone();
+        let known = |node: &Node| Known { id: node.id.clone(), name: node.name(), node: node.clone() };
+        let nodes: Vec<_> = netmap.peers.iter().chain([&me.node]).map(known).collect();
+        self.write(move |tx| tx.set_meta(Meta::Me, &me).and_then(|()| tx.remember_peers(&nodes))).await?;
+        Ok(netmap)
+    }
+
+    /// The tailnet as it is, or else as it last was.
+    pub(crate) async fn last_netmap(&self) -> Result<Netmap> {
+        self.netmap().await.or_else(|down| {
+            let (me, mut peers) = self.read(|db| Ok((db.meta::<Me>(Meta::Me)?, db.all_peers::<Node>()?)))?;
+            let me = me.ok_or(down)?;
+            peers.retain(|node| node.id != me.node.id);
+            Ok(Netmap { me, peers, aliases: Vec::new() })
+        })
+    }
+
+    pub(crate) fn last_me(&self) -> Result<Option<Me>> {
+        self.read(|db| db.meta(Meta::Me))
+    }
+
+    /// The node that a name, address or stable name stands for. It may be this one.
+    pub(crate) async fn resolve(&self, host: &Host) -> Result<Node> {
+        // A daemon keeps the stored list fresh, which spares tailscaled a whole status for each command.
+        if self.home.daemon_runs()? {
+            let stored = self.read(|db| match host {
+                Host::Name(name) => db.peers_like(name),
+                Host::Node(id) => Ok(db.peer(id)?.into_iter().collect()),
+                Host::Ip(_) => Ok(Vec::new()),
+            })?;
+            if let Ok(Some(node)) = Node::pick(host, &stored) {
+                return Ok(node.clone());
+            }
+        }
+        let netmap = self.last_netmap().await.map_err(|error| self.agent_hint(host, error))?;
+        let found = Node::pick(host, netmap.peers.iter().chain([&netmap.me.node])).map_err(|ambiguous| {
+            let details = serde_json::json!({"candidates": ambiguous.candidates});
+            Code::Ambiguous.because(ambiguous).hint("use the full name").details(details)
+        })?;
+        let found = match (found, host) {
+            (None, Host::Name(name)) => netmap.alias(name).await,
+            (found, _) => found,
+        };
+        found.cloned().ok_or_else(|| {
+            let hint = match text::nearest(&host.to_string(), netmap.peers.iter().map(Node::label)) {
+                Some(near) => format!("did you mean '{near}'?"),
+                None => "`tailpost peers` lists them".into(),
+            };
+            self.agent_hint(
+                host,
+                Code::UnknownPeer.because(format!("no machine on the tailnet is '{host}'")).hint(hint),
+            )
+        })
+    }
+
+    /// What WhoIs says of a node now.
+    pub(crate) async fn whois(&self, me: &Me, node: &Node) -> Result<Principal> {
+        let unknown = || Code::UnknownPeer.because(format!("Tailscale does not vouch for {}", node.name()));
+        let address = SocketAddr::new(*node.ips.first().ok_or_else(unknown)?, 0);
+        let whois = self.api().whois(address).await.map_err(unavailable)?;
+        whois.and_then(|whois| whois.principal(me)).filter(|peer| peer.id == node.id).ok_or_else(unknown)
+    }
+
+    /// A node's first label where that is unambiguous as an address, and otherwise its full name.
+    pub fn short_name(&self, name: &str) -> String {
+        match self.read(|db| db.peers_like::<Node>(name)).as_deref() {
+            Ok([only]) if only.dns_name == name => only.label().into(),
+            _ => name.into(),
+        }
+    }
+
+    /// Someone who typed an agent's name as a machine's forgot the `@`.
+    fn agent_hint(&self, host: &Host, error: Error) -> Error {
+        match host.to_string().parse() {
+            Ok(agent) if self.config().knows(&agent) => {
+                error.hint(format!("for the agent on this machine, write @{agent}"))
+            }
+            _ => error,
+        }
+    }
+
+    /// The first tailnet seen is pinned. In any other, `tag:ci` would be somebody else's.
+    async fn check_tailnet(&self, now: &TailnetName) -> Result<()> {
+        match self.read(|db| db.meta::<TailnetName>(Meta::Tailnet))? {
+            Some(pinned) if pinned == *now => Ok(()),
+            Some(pinned) => Err(Code::TailnetChanged
+                .because(format!(
+                    "Tailscale is on the tailnet {now}, but the rules here were written for {pinned}"
+                ))
+                .hint(
+                    "switch back, or review the rules and run `tailpost policy set --this-tailnet --apply`",
+                )),
+            None => {
+                let now = now.clone();
+                self.write(move |tx| tx.set_meta(Meta::Tailnet, &now)).await
+            }
+        }
+    }
+}

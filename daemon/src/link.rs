@@ -1,0 +1,235 @@
+//! An HTTP connection to one peer's daemon. What comes back over it is untrusted.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Method, Request, Response, header, request};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tailpost_config::{AgentName, Host, NodeId, text};
+use tailpost_mailbox::outbox::Addressing;
+use tailpost_tailnet::{DialError, Me, Node, root_cause};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::App;
+
+/// How long a connection may take to open, and a request to be answered.
+pub(crate) const CONNECT: Duration = Duration::from_secs(10);
+const ANSWER: Duration = Duration::from_secs(20);
+/// The slowest link that still counts as working, in bytes a second.
+pub(crate) const SLOWEST: usize = 16 << 10;
+const LARGEST_ANSWER: usize = 2 << 20;
+
+/// Why a peer gave no answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("{0}")]
+    Tailscale(String),
+    #[error("the node is no longer on the tailnet")]
+    Gone,
+    #[error("Tailscale reports the node offline")]
+    Offline,
+    #[error("no answer on port {0}; the tailnet's policy may block it")]
+    Silent(u16),
+    #[error("nothing listens on port {0} there; is `tailpost serve` running?")]
+    NotListening(u16),
+    #[error("the connection failed: {0}")]
+    Broken(String),
+}
+
+/// A peer's `/info`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Info {
+    pub product: Option<String>,
+    pub version: Option<String>,
+    pub node: String,
+    pub capabilities: Vec<String>,
+    pub agents: Vec<AgentInfo>,
+    pub agents_total: usize,
+    pub agents_truncated: bool,
+    pub generated_at: Option<tailpost_config::Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentInfo {
+    pub agent: AgentName,
+    #[serde(default)]
+    pub default: bool,
+    #[serde(default)]
+    pub session: Option<serde_json::Value>,
+}
+
+/// A whole response.
+pub(crate) struct Answer {
+    pub status: u16,
+    pub retry_after: Option<Duration>,
+    pub body: Bytes,
+}
+
+impl Answer {
+    pub fn json<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_slice(&self.body).ok()
+    }
+
+    /// The status and the peer's own words, for a person to read.
+    pub fn complaint(&self) -> String {
+        let body = self.json::<serde_json::Value>().unwrap_or_default();
+        complaint(self.status, body["error"].as_str())
+    }
+}
+
+pub(crate) fn complaint(status: u16, error: Option<&str>) -> String {
+    format!("{} (HTTP {status})", text::prefix(error.unwrap_or("no reason given"), 400))
+}
+
+pub(crate) fn retry_after(headers: &header::HeaderMap) -> Option<Duration> {
+    headers.get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok().map(Duration::from_secs)
+}
+
+pub(crate) struct Link {
+    app: App,
+    node: NodeId,
+    port: u16,
+    /// How long a connection may take to open.
+    pub patience: Duration,
+    open: Option<Open>,
+}
+
+struct Open {
+    sender: SendRequest<Body>,
+    _driver: AbortOnDropHandle<hyper::Result<()>>,
+    me: Me,
+    peer: Node,
+}
+
+impl Link {
+    pub fn new(app: &App, node: &NodeId, port: u16) -> Self {
+        Self { app: app.clone(), node: node.clone(), port, patience: CONNECT, open: None }
+    }
+
+    pub fn node(&self) -> &NodeId {
+        &self.node
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| !open.sender.is_closed())
+    }
+
+    /// Opens a connection unless one is open, and names its two ends. Safe to drop.
+    pub async fn connect(&mut self) -> Result<Addressing, Failure> {
+        let open = self.ready().await?;
+        Ok(Addressing {
+            from_name: open.me.node.name(),
+            from_stable: open.me.node.id.stable_name(),
+            to_name: open.peer.name(),
+            to_stable: open.peer.id.stable_name(),
+            capabilities: Vec::new(),
+            refusal: None,
+        })
+    }
+
+    pub async fn get(&mut self, path: &str) -> Result<Answer, Failure> {
+        self.call(Request::get(path), Body::empty(), ANSWER).await
+    }
+
+    pub async fn post(&mut self, path: &str, content_type: &str, body: String) -> Result<Answer, Failure> {
+        let limit = ANSWER + Duration::from_secs((body.len() / SLOWEST) as u64);
+        let request =
+            Request::builder().method(Method::POST).uri(path).header(header::CONTENT_TYPE, content_type);
+        self.call(request, body.into(), limit).await
+    }
+
+    /// Sends a request and reads its whole answer.
+    pub async fn call(
+        &mut self,
+        request: request::Builder,
+        body: Body,
+        limit: Duration,
+    ) -> Result<Answer, Failure> {
+        self.ready().await?;
+        let exchange = async {
+            let (head, body) = self.start(request, body).await?.into_parts();
+            let body = Limited::new(body, LARGEST_ANSWER).collect().await.map_err(|error| broken(&*error))?;
+            Ok(Answer {
+                status: head.status.as_u16(),
+                retry_after: retry_after(&head.headers),
+                body: body.to_bytes(),
+            })
+        };
+        let answer = timeout(limit, exchange)
+            .await
+            .unwrap_or_else(|_| Err(Failure::Broken("no answer in time".into())));
+        if answer.is_err() {
+            self.open = None;
+        }
+        answer
+    }
+
+    /// Sends a request, and leaves the answer's body to the caller.
+    pub async fn start(
+        &mut self,
+        request: request::Builder,
+        body: Body,
+    ) -> Result<Response<Incoming>, Failure> {
+        let port = self.port;
+        let open = self.ready().await?;
+        // An address is always one of the peer's names, even in the moment after a rename.
+        let host = open.peer.ips.first().map(|ip| format!("{}:{port}", Host::Ip(*ip))).unwrap_or_default();
+        let request = request.header(header::HOST, host).body(body).map_err(|error| broken(&error))?;
+        open.sender.send_request(request).await.map_err(|error| broken(&error))
+    }
+
+    async fn ready(&mut self) -> Result<&mut Open, Failure> {
+        let mut open = self.open.take();
+        if let Some(old) = &mut open
+            && old.sender.ready().await.is_err()
+        {
+            open = None;
+        }
+        let open = match open {
+            Some(open) => open,
+            None => match self.dial().await {
+                // With no daemon to keep the list of nodes fresh, it may simply be old.
+                Err(Failure::Gone) if !self.app.is_daemon() && self.app.netmap().await.is_ok() => {
+                    self.dial().await?
+                }
+                dialled => dialled?,
+            },
+        };
+        Ok(self.open.insert(open))
+    }
+
+    async fn dial(&self) -> Result<Open, Failure> {
+        let tailscale = |error: tailpost_mailbox::Error| Failure::Tailscale(error.to_string());
+        let me = self.app.me().await.map_err(tailscale)?;
+        let peer: Node = self.app.read(|db| db.peer(&self.node)).map_err(tailscale)?.ok_or(Failure::Gone)?;
+        let stream = match timeout(self.patience, self.app.api().dial(&me, &peer, self.port)).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(DialError::Moved(_))) => return Err(Failure::Gone),
+            Ok(Err(DialError::Connect(error))) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
+                return Err(Failure::NotListening(self.port));
+            }
+            Ok(Err(DialError::Connect(_))) | Err(_) if !peer.online => return Err(Failure::Offline),
+            Ok(Err(DialError::Connect(error))) => return Err(broken(&error)),
+            Ok(Err(error)) => return Err(Failure::Tailscale(error.to_string())),
+            Err(_) => return Err(Failure::Silent(self.port)),
+        };
+        let (sender, driver) = hyper::client::conn::http1::Builder::new()
+            .title_case_headers(true)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(|error| broken(&error))?;
+        Ok(Open { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)), me, peer })
+    }
+}
+
+pub(crate) fn broken(error: &(dyn std::error::Error + 'static)) -> Failure {
+    Failure::Broken(root_cause(error))
+}

@@ -1,0 +1,73 @@
+//! This machine's agents.
+
+use serde::Serialize;
+use tailpost_config::{AgentName, Rule, WakeLevel};
+use tailpost_mailbox::Result;
+
+use super::plan::{Consent, Plan};
+use super::send::require_agent;
+use crate::App;
+
+#[derive(Debug, Serialize)]
+pub struct AgentRow {
+    pub agent: AgentName,
+    pub default: bool,
+    /// The type of the adapter that wakes it.
+    pub adapter: Option<&'static str>,
+    pub wake_max: Option<WakeLevel>,
+    pub accept_from: Option<Vec<Rule>>,
+}
+
+#[derive(Debug)]
+pub struct NewAgent {
+    pub name: AgentName,
+    pub default: bool,
+    pub accept_from: Vec<Rule>,
+}
+
+impl App {
+    pub fn agents(&self) -> Vec<AgentRow> {
+        let config = self.config();
+        let row = |name: &AgentName| {
+            let agent = config.agents.get(name).cloned().unwrap_or_default();
+            AgentRow {
+                agent: name.clone(),
+                default: config.default_agent.as_ref() == Some(name),
+                adapter: config.adapter_for(Some(name)).map(tailpost_config::Adapter::kind),
+                wake_max: agent.wake_max,
+                accept_from: agent.accept_from,
+            }
+        };
+        config.agent_names().into_iter().map(row).collect()
+    }
+
+    /// Adds an agent, or adds to one that exists.
+    pub async fn add_agent(&self, agent: NewAgent, consent: Consent) -> Result<Plan> {
+        let mut draft = self.draft(consent)?;
+        let name = agent.name.as_str();
+        if !draft.before.agents.contains_key(name) {
+            draft.set(&["agents", name], serde_json::json!({}))?;
+        }
+        draft.set_some(&["default_agent"], agent.default.then_some(name))?;
+        for rule in &agent.accept_from {
+            let rule = self.pin(rule, &mut draft).await?;
+            draft.editor.push(&["agents", name, "accept_from"], rule);
+        }
+        self.finish(draft)
+    }
+
+    pub fn remove_agent(&self, name: &AgentName, consent: Consent) -> Result<Plan> {
+        let mut draft = self.draft(consent)?;
+        require_agent(&draft.before, name)?;
+        draft.editor.remove(&["agents", name.as_str()]);
+        for (key, value) in
+            [("default_agent", &draft.before.default_agent), ("self_agent", &draft.before.self_agent)]
+        {
+            if value.as_ref() == Some(name) {
+                draft.editor.remove(&[key]);
+            }
+        }
+        draft.notes.push(format!("mail for '{name}' stays in the inbox, and new mail for it wakes nobody"));
+        self.finish(draft)
+    }
+}

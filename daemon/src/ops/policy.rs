@@ -1,0 +1,130 @@
+//! `policy show` and `policy set`: who is admitted.
+
+use serde::Serialize;
+use tailpost_config::lint::{self, Warning};
+use tailpost_config::{AccessMode, AgentName, Host, QuietHours, Rule, WakePolicy};
+use tailpost_mailbox::peers::Refusal;
+use tailpost_mailbox::store::Meta;
+use tailpost_mailbox::{Code, Result};
+use tailpost_tailnet::TailnetName;
+
+use super::agents::AgentRow;
+use super::plan::{Consent, Draft, Plan, written_as};
+use crate::App;
+use crate::directory::unavailable;
+
+#[derive(Debug, Serialize)]
+pub struct Policy {
+    pub tailnet: Option<TailnetName>,
+    pub access_policy: AccessMode,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub wake_policy: WakePolicy,
+    pub quiet_hours: Option<QuietHours>,
+    pub wake_rate: u32,
+    pub default_agent: Option<AgentName>,
+    pub agents: Vec<AgentRow>,
+    pub warnings: Vec<Warning>,
+    /// The latest for each peer, newest first.
+    pub refusals: Vec<Refusal>,
+}
+
+#[derive(Debug, Default)]
+pub struct PolicyChange {
+    pub mode: Option<AccessMode>,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub remove: Vec<Rule>,
+    pub this_tailnet: bool,
+}
+
+impl App {
+    pub fn policy(&self) -> Result<Policy> {
+        let config = self.config();
+        let (tailnet, refusals) = self.read(|db| Ok((db.meta(Meta::Tailnet)?, db.refusals()?)))?;
+        Ok(Policy {
+            tailnet,
+            access_policy: config.access_mode(),
+            allow: config.allow.clone(),
+            deny: config.deny.clone(),
+            wake_policy: config.wake_policy.clone(),
+            quiet_hours: config.quiet_hours.clone(),
+            wake_rate: config.wake_rate,
+            default_agent: config.default_agent.clone(),
+            agents: self.agents(),
+            warnings: lint::warnings(&config),
+            refusals,
+        })
+    }
+
+    pub async fn set_policy(&self, change: PolicyChange, consent: Consent) -> Result<Plan> {
+        let mut draft = self.draft(consent)?;
+        draft.set_some(&["access_policy"], change.mode)?;
+        for rule in &change.remove {
+            self.remove_access_rule(rule, &mut draft).await?;
+        }
+        for rule in &change.allow {
+            let rule = self.pin(rule, &mut draft).await?;
+            draft.editor.push(&["allow"], rule);
+        }
+        for rule in &change.deny {
+            let by_id = self.as_node(rule).await?;
+            if let Some(by_id) = &by_id {
+                draft.notes.push(format!(
+                    "\"{rule}\" is written as \"{by_id}\", so that a rename does not escape it"
+                ));
+            }
+            draft.editor.push(&["deny"], by_id.as_ref().unwrap_or(rule));
+        }
+        // In the file, `allow` implies a mode. A command must not lock peers out, or let them in, that way.
+        let mode = draft.before.access_mode();
+        if change.mode.is_none() && draft.config()?.access_mode() != mode {
+            draft.editor.overwrite(&["access_policy"], mode);
+        }
+        if !change.allow.is_empty() && draft.config()?.access_mode() == AccessMode::Tailnet {
+            draft.notes.push(
+                "the mode is tailnet, so this tailnet's other nodes are admitted too; see --mode allowlist"
+                    .into(),
+            );
+        }
+        let tailnet = if change.this_tailnet {
+            Some(self.api().me().await.map_err(unavailable)?.tailnet)
+        } else {
+            None
+        };
+        let mut plan = self.finish(draft)?;
+        if let Some(tailnet) = tailnet {
+            plan.changes.push(format!("apply the rules to the tailnet {tailnet}"));
+            if consent.apply {
+                self.write(move |tx| tx.set_meta(Meta::Tailnet, &tailnet)).await?;
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The `node:` rule for the node that a bare name stands for, if there is one.
+    async fn as_node(&self, rule: &Rule) -> Result<Option<Rule>> {
+        let Some(name) = rule.bare_name() else { return Ok(None) };
+        match self.resolve(&Host::Name(name.into())).await {
+            Ok(node) => Ok(Some(Rule::for_node(&node.id))),
+            Err(error) if error.code == Code::Ambiguous => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn remove_access_rule(&self, typed: &Rule, draft: &mut Draft) -> Result<()> {
+        let by_id = self.as_node(typed).await.unwrap_or_default();
+        let mut found = false;
+        for (key, rules) in [("allow", &draft.before.allow), ("deny", &draft.before.deny)] {
+            for rule in written_as(typed, rules.iter()).iter().chain(&by_id) {
+                found |= draft.editor.pull(&[key], rule);
+            }
+        }
+        if !found {
+            return Err(Code::NotFound
+                .because(format!("neither allow nor deny has the rule \"{typed}\""))
+                .hint("`tailpost policy show` lists the rules"));
+        }
+        Ok(())
+    }
+}

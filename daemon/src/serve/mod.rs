@@ -1,0 +1,144 @@
+//! The daemon: starts its tasks, restarts any that dies, and stops them in order.
+
+mod listeners;
+mod monitor;
+
+use std::time::Duration;
+
+use tailpost_config::Time;
+use tailpost_mailbox::home::Bell;
+use tailpost_mailbox::{Code, Home, Result};
+use tokio::sync::watch;
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use crate::bell::BACKSTOP;
+use crate::server::Server;
+use crate::{App, courier, wake};
+
+/// How long requests and adapters that are under way may take after a stop signal.
+const GRACE: Duration = Duration::from_secs(5);
+/// A restarted task counts as well again once it has lived this long.
+const RECOVERY: Duration = Duration::from_secs(10);
+
+/// Serves a home until SIGTERM or Ctrl-C.
+pub async fn run(home: Home) -> Result<()> {
+    let interrupted = interruption()?;
+    let _only_daemon = home.lock_daemon()?;
+    raise_file_limit();
+    let app = App::unconfigured(home, Bell::Daemon)?;
+    app.changes();
+    app.require_config()?;
+    tracing::info!(version = crate::VERSION, home = %app.home.path().display(), "started");
+
+    let (server, stop, unfinished) = (Server::new(&app), CancellationToken::new(), TaskTracker::new());
+    let me = watch::Sender::new(None);
+    let mut tasks = Tasks { app: app.clone(), set: JoinSet::new() };
+    let shared = (server.clone(), me.clone());
+    tasks.keep("monitor", move |_| monitor::run(shared.0.clone(), shared.1.clone()));
+    let shared = (server, me, unfinished.clone(), stop.clone());
+    tasks.keep("listeners", move |_| {
+        listeners::run(shared.0.clone(), shared.1.subscribe(), shared.2.clone(), shared.3.clone())
+    });
+    let shared = (unfinished.clone(), stop.clone());
+    tasks.keep("wakes", move |app| shared.0.track_future(wake::dispatch(app, shared.1.clone())));
+    tasks.keep("outbox", courier::dispatch);
+    tasks.keep("backstop", backstop);
+
+    let result = tokio::select! {
+        () = interrupted => Ok(()),
+        Some(fatal) = tasks.set.join_next() => joined(fatal).flatten(),
+    };
+    stop.cancel();
+    unfinished.close();
+    let _ = timeout(GRACE, unfinished.wait()).await;
+    tasks.set.shutdown().await;
+    // This also waits for every write that was already queued.
+    let recovered = app.change(|tx, _, now| tx.recover_wakes(now)).await;
+    tracing::info!("stopped");
+    result.and(recovered)
+}
+
+struct Tasks {
+    app: App,
+    set: JoinSet<Result<()>>,
+}
+
+impl Tasks {
+    /// Runs a task, and starts it again if it fails or panics. Only a fault that cannot pass ends it.
+    fn keep<F>(&mut self, name: &'static str, start: impl Fn(App) -> F + Send + 'static)
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let app = self.app.clone();
+        self.set.spawn(async move {
+            loop {
+                let mut task = AbortOnDropHandle::new(tokio::spawn(start(app.clone())));
+                let ended = if let Ok(ended) = timeout(RECOVERY, &mut task).await {
+                    ended
+                } else {
+                    app.signals.health.set(name, None);
+                    task.await
+                };
+                match joined(ended).flatten() {
+                    Err(error) if !matches!(error.code, Code::StoreTooNew | Code::PortTaken) => {
+                        app.signals.health.set(name, Some(error.to_string()));
+                        sleep(Duration::from_secs(1)).await;
+                    }
+                    ended => return ended,
+                }
+            }
+        });
+    }
+}
+
+/// Looks now and then, in case a bell went unheard, the clock jumped or the machine slept.
+async fn backstop(app: App) -> Result<()> {
+    loop {
+        sleep(BACKSTOP).await;
+        app.signals.stir_all();
+    }
+}
+
+/// A task's result, with a panic as an error.
+pub(crate) fn joined<T>(ended: Result<T, JoinError>) -> Result<T> {
+    ended.map_err(|_| Code::Storage.because("a background task panicked"))
+}
+
+/// Sleeps until a moment, or for ever.
+pub(crate) async fn sleep_until(moment: Option<Time>) {
+    match moment {
+        Some(moment) => sleep(moment.since(Time::now())).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Resolves at SIGTERM or Ctrl-C. The handlers are in place when this returns.
+pub fn interruption() -> Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let (mut first, mut second) = {
+        use tokio::signal::unix::{SignalKind, signal};
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+    };
+    #[cfg(windows)]
+    let (mut first, mut second) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_close()?);
+    Ok(async move {
+        tokio::select! {
+            _ = first.recv() => {}
+            _ = second.recv() => {}
+        }
+    })
+}
+
+/// The usual soft limit, 256 or 1,024, would let a few peers use up every descriptor.
+fn raise_file_limit() {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, getrlimit, setrlimit};
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.current.map(|soft| soft.max(limit.maximum.unwrap_or(u64::MAX).min(10_240)));
+        let _ = setrlimit(Resource::Nofile, limit);
+    }
+}

@@ -1,0 +1,126 @@
+//! Accepting connections, and ending them without losing the last answer.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{Request, StatusCode};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use super::Server;
+use super::identity::{Caller, Memo};
+use super::limits::{Allowance, CONNECTIONS, HEADER_TIME};
+use super::reply::Refusal;
+
+/// What the layers know of a request's connection.
+pub(super) struct Connection {
+    pub address: SocketAddr,
+    pub caller: Memo<Arc<Caller>>,
+    pub allowance: Arc<Allowance>,
+}
+
+/// Serves a listener until the future is dropped. Its connections go on, in `tasks`, until `stop`.
+pub(crate) async fn accept(
+    server: Server,
+    listener: TcpListener,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+) {
+    let router = server.router();
+    loop {
+        match listener.accept().await {
+            Ok((stream, address)) => {
+                tasks.spawn(attend(server.clone(), router.clone(), stream, address, stop.clone()));
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn attend(
+    server: Server,
+    router: Router,
+    stream: TcpStream,
+    address: SocketAddr,
+    stop: CancellationToken,
+) {
+    // In userspace mode tailscaled forgets a source port at close, so ask at once.
+    let caller = Memo::default();
+    let known = server.identities.caller(address, &caller).await.ok();
+    let key = known.as_ref().map_or_else(|| address.ip().to_string(), |caller| caller.peer.id.stable_name());
+    let allowance = server.allowances.of(key);
+    let Ok(_seat) = allowance.connections.clone().try_acquire_owned() else {
+        let why = format!("too many connections (max {CONNECTIONS} for a peer)");
+        return turn_away(stream, &Refusal::new(StatusCode::TOO_MANY_REQUESTS, why)).await;
+    };
+    if let Some(caller) = known {
+        let _ = server.app.signals.returned.send(Some(caller.peer.id.clone()));
+    }
+    let connection = Arc::new(Connection { address, caller, allowance });
+    serve_http(stream, &stop, move |mut request| {
+        request.extensions_mut().insert(connection.clone());
+        router.clone().oneshot(request)
+    })
+    .await;
+}
+
+/// Answers a connection's requests. After `stop` it finishes the one under way, and takes no more.
+pub(crate) async fn serve_http<F, R>(mut stream: TcpStream, stop: &CancellationToken, answer: F)
+where
+    F: Fn(Request<Incoming>) -> R,
+    R: Future<Output = Result<axum::response::Response, std::convert::Infallible>>,
+{
+    let _ = stream.set_nodelay(true);
+    let ended = {
+        let mut http = std::pin::pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEADER_TIME)
+                .max_buf_size(256 << 10)
+                .half_close(true)
+                .serve_connection(TokioIo::new(&mut stream), hyper::service::service_fn(answer))
+        );
+        let Some(ended) = stop.run_until_cancelled(http.as_mut()).await else {
+            http.as_mut().graceful_shutdown();
+            let _ = http.await;
+            return;
+        };
+        ended
+    };
+    if ended.is_err_and(|error| error.is_timeout()) {
+        let why = format!("no request within {} s", HEADER_TIME.as_secs());
+        return turn_away(stream, &Refusal::new(StatusCode::REQUEST_TIMEOUT, why)).await;
+    }
+    stop.run_until_cancelled(linger(stream)).await;
+}
+
+/// Answers without having read a request.
+async fn turn_away(mut stream: TcpStream, refusal: &Refusal) {
+    let body = serde_json::json!(refusal).to_string();
+    let status = refusal.status;
+    let head = format!("HTTP/1.1 {status}\r\nContent-Type: application/json\r\nConnection: close\r\n");
+    let answer = format!("{head}Content-Length: {}\r\n\r\n{body}", body.len());
+    if timeout(Duration::from_secs(1), stream.write_all(answer.as_bytes())).await.is_ok() {
+        linger(stream).await;
+    }
+}
+
+/// Closing with unread input resets the connection, and the peer may then never see why it was refused.
+async fn linger(mut stream: TcpStream) {
+    let _ = stream.shutdown().await;
+    let _ =
+        timeout(Duration::from_secs(1), tokio::io::copy(&mut stream.take(32 << 20), &mut tokio::io::sink()))
+            .await;
+}

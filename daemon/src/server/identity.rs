@@ -1,0 +1,112 @@
+//! Who is calling. Only WhoIs can say, and its answer belongs to one connection for a short time.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use tailpost_config::Principal;
+use tailpost_mailbox::{Code, Origin, Result, Sender};
+use tailpost_tailnet::Me;
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::App;
+use crate::directory::unavailable;
+
+/// Grants can change without a bus event, so no answer is trusted for longer.
+const LIFETIME: Duration = Duration::from_secs(2);
+/// A failure is remembered only long enough to spare tailscaled a stampede.
+const FAILURE_LIFETIME: Duration = Duration::from_millis(100);
+/// A loopback miss holds tailscaled's main lock, so lookups must not pile up.
+const LOOKUPS_AT_ONCE: usize = 8;
+
+/// An identified caller.
+pub(crate) struct Caller {
+    pub peer: Principal,
+    pub origin: Arc<Origin>,
+}
+
+/// An answer, until it is too old or the bus has rung.
+pub(crate) struct Memo<T>(Mutex<Option<(Result<T>, Instant, u64)>>);
+
+impl<T> Default for Memo<T> {
+    fn default() -> Self {
+        Self(Mutex::new(None))
+    }
+}
+
+impl<T: Clone> Memo<T> {
+    async fn get<F: Future<Output = Result<T>>>(
+        &self,
+        epoch: &AtomicU64,
+        ask: impl FnOnce() -> F,
+    ) -> Result<T> {
+        let mut memo = self.0.lock().await;
+        let (asked, epoch) = (Instant::now(), epoch.load(Ordering::Acquire));
+        match &*memo {
+            Some((answer, until, then)) if asked < *until && *then == epoch => answer.clone(),
+            _ => {
+                // Boxed, so that the rare lookup does not swell every request's future.
+                let answer = Box::pin(ask()).await;
+                let until = if answer.is_ok() { asked + LIFETIME } else { Instant::now() + FAILURE_LIFETIME };
+                memo.insert((answer, until, epoch)).0.clone()
+            }
+        }
+    }
+}
+
+pub(crate) struct Identities {
+    app: App,
+    /// Counts bus events.
+    epoch: AtomicU64,
+    me: Memo<Arc<Me>>,
+    lookups: Semaphore,
+}
+
+impl Identities {
+    pub fn new(app: &App) -> Self {
+        Self {
+            app: app.clone(),
+            epoch: AtomicU64::new(0),
+            me: Memo::default(),
+            lookups: Semaphore::new(LOOKUPS_AT_ONCE),
+        }
+    }
+
+    /// Drops every remembered answer.
+    pub fn forget(&self) {
+        self.epoch.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub async fn me(&self) -> Result<Arc<Me>> {
+        self.me.get(&self.epoch, async || self.app.me().await.map(Arc::new)).await
+    }
+
+    /// The caller at `address`. `memo` is its connection's own.
+    pub async fn caller(&self, address: SocketAddr, memo: &Memo<Arc<Caller>>) -> Result<Arc<Caller>> {
+        memo.get(&self.epoch, || self.look_up(address)).await
+    }
+
+    async fn look_up(&self, address: SocketAddr) -> Result<Arc<Caller>> {
+        let me = self.me().await?;
+        let ip = address.ip().to_canonical();
+        let relayed = me.userspace && ip.is_loopback();
+        if !relayed && !tailpost_tailnet::is_tailnet_address(ip) {
+            return Err(Code::Forbidden.because("not a tailnet address"));
+        }
+        let whois = {
+            let _turn = self.lookups.acquire().await;
+            self.app.api().whois(address).await.map_err(unavailable)?
+        };
+        let Some(mut peer) = whois.and_then(|whois| whois.principal(&me)) else {
+            // A tailscaled that has just logged out knows nobody. That must not read as a final refusal.
+            self.app.me().await?;
+            return Err(Code::Forbidden.because("unknown tailnet peer"));
+        };
+        if !relayed {
+            peer.ip = ip;
+        }
+        let origin = Origin::new(Sender::Peer(peer.clone()), me.node.name(), me.node.id.stable_name());
+        Ok(Arc::new(Caller { peer, origin: Arc::new(origin) }))
+    }
+}

@@ -1,0 +1,110 @@
+//! What a request must pass before any handler sees it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use tailpost_config::access::{self, Refused};
+use tailpost_config::{Config, Host, NodeId, Principal, Time};
+use tailpost_mailbox::{Code, peers};
+
+use super::Server;
+use super::connection::Connection;
+use super::identity::Caller;
+use super::reply::Refusal;
+use crate::lock;
+
+/// A caller that the access policy admits, and the config that it was judged by.
+#[derive(Clone)]
+pub(super) struct Admitted {
+    pub caller: Arc<Caller>,
+    pub config: Arc<Config>,
+}
+
+pub(super) fn part<T: Send + Sync + 'static>(request: &Request) -> &T {
+    request.extensions().get().expect("an outer layer adds it")
+}
+
+fn forbidden(why: &str) -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, why)
+}
+
+/// Refuses addresses outside the tailnet, and browsers: a web page must not spend its machine's identity.
+pub(super) async fn refuse_strangers(
+    State(server): State<Server>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let ip = part::<Arc<Connection>>(&request).address.ip().to_canonical();
+    if !ip.is_loopback() && !tailpost_tailnet::is_tailnet_address(ip) {
+        return Err(forbidden("not a tailnet address"));
+    }
+    if request.headers().contains_key(header::ORIGIN) {
+        return Err(forbidden("requests from a web page (with an Origin header) are refused"));
+    }
+    if let Some(host) = request.headers().get(header::HOST) {
+        let host = Authority::try_from(host.as_bytes()).ok().and_then(|host| host.host().parse().ok());
+        match host {
+            Some(Host::Ip(_)) => {}
+            Some(name) if server.identities.me().await?.node.is(&name) => {}
+            _ => return Err(forbidden("the Host header is neither an address nor a name of this node")),
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+pub(super) async fn identify(
+    State(server): State<Server>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let connection = part::<Arc<Connection>>(&request).clone();
+    let caller = server.identities.caller(connection.address, &connection.caller).await?;
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+pub(super) async fn authorize(
+    State(server): State<Server>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let (caller, config) = (part::<Arc<Caller>>(&request).clone(), server.app.config());
+    if let Err(refused) = access::admit(&config, &caller.peer) {
+        server.note_refusal(&caller.peer, &refused).await;
+        return Err(Code::Forbidden.because(refused.explain(&caller.peer)).into());
+    }
+    request.extensions_mut().insert(Admitted { caller, config });
+    Ok(next.run(request).await)
+}
+
+/// Whose refusal was stored within the last second, so that a refused peer cannot keep the disk busy.
+#[derive(Default)]
+pub(super) struct RefusalLog(Mutex<HashMap<NodeId, Instant>>);
+
+impl Server {
+    /// Keeps a refusal for `policy show`.
+    pub(super) async fn note_refusal(&self, peer: &Principal, refused: &Refused) {
+        {
+            let mut recent = lock(&self.refusals.0);
+            recent.retain(|_, at| at.elapsed() < Duration::from_secs(1));
+            if recent.contains_key(&peer.id) {
+                return;
+            }
+            recent.insert(peer.id.clone(), Instant::now());
+        }
+        tracing::info!(peer = peer.name(), reason = %refused, "refused");
+        let refusal = peers::Refusal {
+            at: Time::now(),
+            peer: peer.clone(),
+            reason: refused.to_string(),
+            admitted_by: refused.admitting_rule(peer),
+        };
+        let _ = self.app.write(move |tx| tx.note_refusal(&refusal)).await;
+    }
+}

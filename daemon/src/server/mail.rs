@@ -1,0 +1,125 @@
+//! `POST /msg` and `POST /v1/batch`.
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use tailpost_config::Time;
+use tailpost_config::access::Refused;
+use tailpost_config::wake::PeerCap;
+use tailpost_mailbox::intake::{Accepted, Arrival, WakeReport};
+use tailpost_mailbox::outbox::Addressing;
+use tailpost_mailbox::{Code, MessageId, Result};
+
+use super::Server;
+use super::layers::Admitted;
+use super::limits::{batch_too_large, read_body};
+use super::reply::{Refusal, json};
+
+#[derive(Serialize)]
+struct Receipt {
+    ok: bool,
+    id: MessageId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duplicate: Option<bool>,
+    wake: WakeReport,
+}
+
+#[derive(Serialize)]
+struct BatchResult {
+    id: Option<MessageId>,
+    status: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wake: Option<WakeReport>,
+}
+
+#[derive(Serialize)]
+struct BatchReceipt {
+    ok: bool,
+    results: Vec<BatchResult>,
+}
+
+fn status_of(accepted: &Accepted) -> StatusCode {
+    if accepted.duplicate { StatusCode::OK } else { StatusCode::ACCEPTED }
+}
+
+pub(super) async fn message(
+    State(server): State<Server>,
+    Extension(from): Extension<Admitted>,
+    body: Body,
+) -> Result<Response, Refusal> {
+    let body = read_body(body).await?;
+    let accepted = take(&server, from, &[&body]).await?.remove(0)?;
+    let status = status_of(&accepted);
+    let duplicate = accepted.duplicate.then_some(true);
+    Ok(json(status, &Receipt { ok: true, id: accepted.id, duplicate, wake: accepted.wake }))
+}
+
+pub(super) async fn batch(
+    State(server): State<Server>,
+    Extension(from): Extension<Admitted>,
+    body: Body,
+) -> Result<Response, Refusal> {
+    let body = read_body(body).await?;
+    let lines = lines_of(&body).take(Addressing::BATCH_ENVELOPES + 1).collect::<Vec<_>>();
+    if lines.len() > Addressing::BATCH_ENVELOPES {
+        return Err(batch_too_large().into());
+    }
+    let results =
+        take(&server, from, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
+            Ok(accepted) => {
+                let status = status_of(&accepted).as_u16();
+                BatchResult { id: Some(accepted.id), status, error: None, wake: Some(accepted.wake) }
+            }
+            Err(error) => {
+                let refusal = Refusal::from(error);
+                BatchResult {
+                    id: id_in(line),
+                    status: refusal.status.as_u16(),
+                    error: Some(refusal.error),
+                    wake: None,
+                }
+            }
+        });
+    Ok(json(StatusCode::OK, &BatchReceipt { ok: true, results: results.collect() }))
+}
+
+/// The lines that are not blank.
+fn lines_of(body: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(b'\n', body).chain([body.len()]);
+    ends.map(move |end| body[std::mem::replace(&mut start, end + 1)..end].trim_ascii())
+        .filter(|line| !line.is_empty())
+}
+
+/// The id of a refused line, if it has a valid one.
+fn id_in(line: &[u8]) -> Option<MessageId> {
+    #[derive(Deserialize)]
+    struct Identified {
+        id: MessageId,
+    }
+    serde_json::from_slice::<Identified>(line).ok().map(|found| found.id)
+}
+
+/// Checks envelopes here, so that the writer's thread has only the storing left to do.
+async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Vec<Result<Accepted>>> {
+    let Admitted { caller, config } = from;
+    let (cap, now) = (PeerCap::of(&config, &caller.peer), Time::now());
+    let arrivals: Vec<_> =
+        envelopes.iter().map(|bytes| Arrival::new(&config, &caller.origin, cap, bytes, now)).collect();
+    let closed_agent = arrivals.iter().find_map(|arrival| {
+        let refusal = arrival.as_ref().err().filter(|error| error.code == Code::Forbidden)?;
+        refusal.details.as_ref()?["agent"].as_str()?.parse().ok()
+    });
+    if let Some(agent) = closed_agent {
+        server.note_refusal(&caller.peer, &Refused::NotAccepted(agent)).await;
+    }
+    if arrivals.iter().all(Result::is_err) {
+        return Ok(arrivals.into_iter().filter_map(Result::err).map(Err).collect());
+    }
+    server.app.write(move |tx| tx.accept_all(&config, &arrivals, now)).await
+}

@@ -1,0 +1,71 @@
+//! The peer server: tailmsg v1 and our extensions, behind identity, access and limit layers.
+
+mod about;
+mod connection;
+mod identity;
+mod layers;
+mod limits;
+mod mail;
+mod reply;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{get, post};
+use tailpost_mailbox::Code;
+use tower::ServiceBuilder;
+
+pub(crate) use self::connection::accept;
+pub(crate) use self::identity::Identities;
+use self::reply::Refusal;
+use crate::App;
+
+#[derive(Clone)]
+pub(crate) struct Server(Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub app: App,
+    pub identities: Identities,
+    allowances: limits::Allowances,
+    refusals: layers::RefusalLog,
+    /// Differs from one start to the next.
+    instance: u64,
+}
+
+impl Server {
+    pub fn new(app: &App) -> Self {
+        Self(Arc::new(Parts {
+            app: app.clone(),
+            identities: Identities::new(app),
+            allowances: limits::Allowances::default(),
+            refusals: layers::RefusalLog::default(),
+            instance: rand::random(),
+        }))
+    }
+
+    pub fn router(&self) -> Router {
+        let admitted = ServiceBuilder::new()
+            .layer(from_fn_with_state(self.clone(), layers::identify))
+            .layer(from_fn_with_state(self.clone(), layers::authorize));
+
+        Router::new()
+            .route("/msg", post(mail::message).layer(from_fn(limits::one_message)))
+            .route("/v1/batch", post(mail::batch).layer(from_fn(limits::batch)))
+            .route("/info", get(about::info))
+            .fallback(async || Refusal::from(Code::NotFound.because("not found")))
+            .method_not_allowed_fallback(async || Refusal::from(Code::NotFound.because("not found")))
+            .layer(admitted)
+            .route("/health", get(about::health))
+            .layer(from_fn_with_state(self.clone(), layers::refuse_strangers))
+            .with_state(self.clone())
+    }
+}
+
+impl std::ops::Deref for Server {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.0
+    }
+}

@@ -1,0 +1,75 @@
+//! How answers and refusals look on the wire.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use tailpost_mailbox::{Code, Error};
+
+pub(crate) fn json(status: StatusCode, body: &impl Serialize) -> Response {
+    let kind = [(header::CONTENT_TYPE, HeaderValue::from_static("application/json; charset=utf-8"))];
+    (status, kind, serde_json::to_vec(body).unwrap_or_default()).into_response()
+}
+
+/// `{ok: false, error}`, with a status that tells the sender whether to try again.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Refusal {
+    ok: bool,
+    pub error: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    code: Option<&'static str>,
+    #[serde(skip)]
+    pub status: StatusCode,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        Self { ok: false, error: error.into(), code: None, status }
+    }
+
+    fn unavailable(error: &str, code: &'static str) -> Self {
+        Self { code: Some(code), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, error) }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error.code {
+            Code::BadEnvelope | Code::Misdirected | Code::Usage => StatusCode::BAD_REQUEST,
+            Code::WrongSender | Code::Forbidden => StatusCode::FORBIDDEN,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Code::Conflict | Code::WrongState => StatusCode::CONFLICT,
+            Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::OverQuota => StatusCode::TOO_MANY_REQUESTS,
+            // The rest may name local paths, which are no business of the peer's.
+            Code::DiskFull => {
+                return Self::new(
+                    StatusCode::INSUFFICIENT_STORAGE,
+                    "the receiver's disk is full, or below min_free_bytes",
+                );
+            }
+            Code::TailscaleUnavailable => {
+                return Self::unavailable("identity lookup unavailable", "identity_unavailable");
+            }
+            Code::TailnetChanged => {
+                let error = "the receiver has moved to another tailnet; its owner must run `tailpost policy set --this-tailnet`";
+                return Self::unavailable(error, "receiver_identity_changed");
+            }
+            _ => {
+                tracing::error!(%error, "request failed");
+                return Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the receiver's store failed");
+            }
+        };
+        Self::new(status, &error.message)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let mut response = json(self.status, &self);
+        if matches!(self.status.as_u16(), 429 | 503 | 507) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

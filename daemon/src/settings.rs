@@ -1,0 +1,106 @@
+//! The config in force: the file while it is valid, and otherwise the last one that was.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tailpost_config::Config;
+use tailpost_mailbox::store::Meta;
+use tailpost_mailbox::{Code, Error, Result};
+
+use crate::{App, lock};
+
+pub(crate) struct Settings {
+    path: PathBuf,
+    /// What the file looked like when it was last read.
+    stamp: Option<Stamp>,
+    config: Option<Arc<Config>>,
+    problem: Option<Error>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stamp {
+    Missing,
+    Seen(Option<SystemTime>, u64),
+}
+
+impl Settings {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, stamp: None, config: None, problem: None }
+    }
+}
+
+impl App {
+    /// The config in force. It costs one `stat`, so an edit applies to the very next message.
+    pub fn config(&self) -> Arc<Config> {
+        let mut settings = lock(&self.settings);
+        let stamp =
+            settings.path.metadata().map_or(Stamp::Missing, |m| Stamp::Seen(m.modified().ok(), m.len()));
+        if settings.stamp.replace(stamp) != Some(stamp) {
+            self.load(&mut settings);
+        }
+        // Only `open_for_repair` gets here without one, and that never serves.
+        settings.config.clone().unwrap_or_default()
+    }
+
+    /// Reads the file again even if it looks the same.
+    pub(crate) fn reload_config(&self) -> Arc<Config> {
+        lock(&self.settings).stamp = None;
+        self.config()
+    }
+
+    /// Why the file is not the config in force.
+    pub fn config_problem(&self) -> Option<Error> {
+        self.config();
+        lock(&self.settings).problem.clone()
+    }
+
+    /// Fails if there is a bad file and no good config to use instead.
+    pub(crate) fn require_config(&self) -> Result<()> {
+        match self.config_problem() {
+            Some(problem) if lock(&self.settings).config.is_none() => Err(problem),
+            _ => Ok(()),
+        }
+    }
+
+    /// The file's text, or `None` if there is no file.
+    pub(crate) fn config_text(&self) -> Result<Option<String>> {
+        match fs_err::read_to_string(self.home.config()) {
+            Ok(text) => Ok(Some(text)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(Code::BadConfig.because(error).hint("it must be readable, and saved as UTF-8")),
+        }
+    }
+
+    pub(crate) fn parse_config(&self, text: &str) -> Result<Config> {
+        Config::parse(text).map_err(|error| {
+            Code::BadConfig
+                .because(format!("{}, {error}", self.home.config().display()))
+                .hint("correct the file, or go back with `tailpost config rollback --apply`")
+                .details(error)
+        })
+    }
+
+    fn load(&self, settings: &mut Settings) {
+        let stored = self.read(|db| db.meta::<String>(Meta::GoodConfig));
+        let from_file = self.config_text().and_then(|text| match (text, &stored) {
+            (Some(text), _) => {
+                let config = self.parse_config(&text)?;
+                if stored.as_ref().is_ok_and(|stored| stored.as_ref() != Some(&text)) {
+                    drop(self.write(move |tx| tx.set_meta(Meta::GoodConfig, &text)));
+                }
+                Ok(config)
+            }
+            (None, Ok(None)) if settings.config.as_deref().is_none_or(|c| *c == Config::default()) => {
+                Ok(Config::default())
+            }
+            (None, _) => Err(Code::BadConfig.because(format!("{} has gone", settings.path.display())).hint(
+                "restore it with `tailpost config rollback --apply`; for the defaults, write {} in it",
+            )),
+        });
+        settings.problem = from_file.as_ref().err().cloned();
+        let last_good = || Some(Arc::new(Config::parse(&stored.ok()??).ok()?));
+        settings.config = from_file.ok().map(Arc::new).or_else(|| settings.config.take()).or_else(last_good);
+    }
+}

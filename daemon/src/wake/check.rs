@@ -1,0 +1,44 @@
+//! Whether an adapter could run, found out without running it.
+
+use std::path::Path;
+
+use tailpost_config::{Adapter, Secret};
+
+use super::exec::program;
+use crate::App;
+use crate::secret::{SecretError, read_secret};
+
+impl App {
+    /// What would stop this adapter. Variables are left out: they are the daemon's, not this process's.
+    pub(crate) fn adapter_faults(&self, adapter: &Adapter) -> Vec<String> {
+        let home = self.home.path();
+        match adapter {
+            Adapter::Exec { argv } => {
+                argv.first().and_then(|name| program_fault(name, home)).into_iter().collect()
+            }
+            Adapter::Webhook(hook) => [hook.url(), hook.secret()]
+                .into_iter()
+                .flatten()
+                .filter_map(|secret| secret_fault(secret, home))
+                .collect(),
+        }
+    }
+}
+
+pub(crate) fn program_fault(name: &str, home: &Path) -> Option<String> {
+    which::which(program(name, home))
+        .err()
+        .map(|_| format!("the program {name} is missing, or not executable"))
+}
+
+pub(crate) fn secret_fault(secret: Secret<'_>, home: &Path) -> Option<String> {
+    let Secret::File(_) = secret else { return None };
+    Some(match read_secret(secret, home).err()? {
+        SecretError::Missing => format!("the file {secret} does not exist"),
+        SecretError::Unreadable => format!("the file {secret} cannot be read as text"),
+        SecretError::Empty => format!("the file {secret} is empty"),
+        SecretError::NotPrivate => {
+            format!("others can read the file {secret}, so it is not used; run `chmod 600` on it")
+        }
+    })
+}

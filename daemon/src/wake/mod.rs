@@ -1,0 +1,87 @@
+//! Runs the wakes that the store owes.
+
+pub(crate) mod check;
+mod exec;
+mod webhook;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use tailpost_config::{Adapter, Time};
+use tailpost_mailbox::Result;
+use tailpost_mailbox::home::{Keep, replace_file};
+use tailpost_mailbox::inbox::Message;
+use tailpost_mailbox::wakes::Outcome;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::App;
+use crate::serve::{joined, sleep_until};
+
+/// Adapters that may run at once. The limit for each agent keeps one that hangs from blocking the rest.
+const AT_ONCE: u32 = 32;
+const AT_ONCE_FOR_AN_AGENT: usize = 4;
+
+/// The daemon's task. After `stop` it starts nothing new, and returns when the running ones have ended.
+pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
+    app.change(|tx, _, now| tx.recover_wakes(now)).await?;
+    let mut runs = JoinSet::new();
+    let mut running: HashMap<i64, String> = HashMap::new();
+    while !stop.is_cancelled() {
+        let is_busy = |running: &HashMap<i64, String>, agent: &str| {
+            running.values().filter(|other| *other == agent).count() >= AT_ONCE_FOR_AN_AGENT
+        };
+        let busy: Vec<&str> =
+            running.values().map(String::as_str).filter(|agent| is_busy(&running, agent)).collect();
+        let owed = app.read(|db| db.owed_wakes(&busy, 2 * AT_ONCE))?;
+        let (now, before) = (Time::now(), running.len());
+        for wake in owed.iter().filter(|wake| wake.due_at <= now) {
+            if running.len() < AT_ONCE as usize
+                && !is_busy(&running, &wake.agent)
+                && !running.contains_key(&wake.seq)
+            {
+                running.insert(wake.seq, wake.agent.clone());
+                let (app, seq) = (app.clone(), wake.seq);
+                runs.spawn(async move { attempt(&app, seq).await.map(|()| seq) });
+            }
+        }
+        // One agent's backlog may have filled the page, and hidden another's wake.
+        if running.len() > before && owed.len() == 2 * AT_ONCE as usize {
+            continue;
+        }
+        tokio::select! {
+            () = app.signals.wakes.notified() => {}
+            () = sleep_until(owed.iter().map(|wake| wake.due_at).find(|at| *at > now)) => {}
+            () = stop.cancelled() => {}
+            Some(ended) = runs.join_next() => drop(running.remove(&joined(ended)??)),
+        }
+    }
+    while runs.join_next().await.is_some() {}
+    Ok(())
+}
+
+/// Runs one wake that is due. The attempt is on disk before the adapter starts.
+pub(crate) async fn attempt(app: &App, seq: i64) -> Result<()> {
+    let started = app.change(move |tx, config, now| tx.start_wake(config, seq, now)).await?;
+    let Some((message, adapter)) = started else { return Ok(()) };
+    let outcome = match &adapter {
+        Adapter::Exec { argv } => exec::run(app, argv, &message).await,
+        Adapter::Webhook(hook) => webhook::call(app, hook, &message).await,
+    };
+    match &outcome {
+        Outcome::Delivered => tracing::info!(id = %message.id(), agent = message.agent(), "woken"),
+        Outcome::Failed { error, .. } | Outcome::Uncertain(error) => {
+            tracing::warn!(id = %message.id(), agent = message.agent(), error, "wake failed");
+        }
+    }
+    app.change(move |tx, config, now| tx.finish_wake(config, &message, &outcome, now)).await
+}
+
+impl App {
+    /// Writes a message's record for a program that is given its path.
+    pub(crate) fn write_record(&self, message: &Message) -> Result<PathBuf> {
+        let path = self.home.record(message.id());
+        replace_file(&path, &serde_json::to_vec(&message.record())?, Keep::AsCopy)?;
+        Ok(path)
+    }
+}

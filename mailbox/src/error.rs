@@ -1,0 +1,137 @@
+//! The one error that reaches users, peers and agents: a stable code, the cause, and the next step.
+
+use std::{fmt, io};
+
+use serde::Serialize;
+use serde_json::Value;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Programs may rely on these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr, strum::EnumIter)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Code {
+    /// The arguments make no sense.
+    Usage,
+    HomeMissing,
+    BadConfig,
+    /// A config value would be overwritten without `--replace`.
+    AlreadySet,
+    NotFound,
+    /// A short name or an id prefix fits several.
+    Ambiguous,
+    UnknownAgent,
+    UnknownPeer,
+    /// The thing is not in a state that allows this.
+    WrongState,
+    BadEnvelope,
+    TooLarge,
+    /// The envelope's `to` is another machine.
+    Misdirected,
+    /// The envelope's `from` is not the caller.
+    WrongSender,
+    /// The access policy refuses the caller.
+    Forbidden,
+    /// The id is taken by other content.
+    Conflict,
+    /// The sender has too much waiting here.
+    OverQuota,
+    DiskFull,
+    /// The receiver refused the message.
+    Refused,
+    Unreachable,
+    Timeout,
+    TailscaleUnavailable,
+    /// tailscaled is on another tailnet than the rules were written for.
+    TailnetChanged,
+    WakeFailed,
+    DaemonRunning,
+    PortTaken,
+    StoreTooNew,
+    /// The database or a file could not be read or written.
+    Storage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct Error(Box<Parts>);
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Parts {
+    pub code: Code,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub details: Option<Value>,
+}
+
+impl Code {
+    pub fn because(self, message: impl fmt::Display) -> Error {
+        Error(Box::new(Parts { code: self, message: message.to_string(), hint: None, details: None }))
+    }
+}
+
+impl Error {
+    /// Adds the next step.
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub fn details(mut self, details: impl Serialize) -> Self {
+        self.0.details = serde_json::to_value(details).ok();
+        self
+    }
+}
+
+impl std::ops::Deref for Error {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+fn disk_full(cause: impl fmt::Display) -> Error {
+    Code::DiskFull.because(cause).hint("free some space on the disk that holds tailpost's home")
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => disk_full(error),
+            _ => Code::Storage.because(error),
+        }
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DiskFull) => disk_full("the disk is full"),
+            _ => Code::Storage.because(format!("the store failed: {error}")),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Code::Storage.because(format!("stored JSON is unreadable: {error}"))
+    }
+}
+
+impl From<tailpost_config::Invalid> for Error {
+    fn from(error: tailpost_config::Invalid) -> Self {
+        Code::Usage.because(error)
+    }
+}

@@ -1,0 +1,49 @@
+//! What happened to a message, where its own row keeps only the latest state.
+
+use serde::Serialize;
+use tailpost_config::Time;
+
+use crate::{Db, MessageId, Result, Tx};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Event {
+    /// A delivery attempt failed.
+    Attempt,
+    /// Someone put it back in the outbox.
+    Retried,
+    Wake,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Moment {
+    /// The last time that it happened.
+    pub at: Time,
+    pub event: Event,
+    pub detail: String,
+    pub times: u32,
+}
+
+impl Db<'_> {
+    pub fn history(&self, id: &MessageId) -> Result<Vec<Moment>> {
+        self.all("SELECT at, event, detail, times FROM history WHERE id = ?1 ORDER BY rowid", [id], |row| {
+            Ok(Moment { at: row.time(0)?, event: row.parse(1)?, detail: row.get(2)?, times: row.get(3)? })
+        })
+    }
+}
+
+impl Tx<'_> {
+    /// A repeat of the last entry only counts up, so a week of retries is one row.
+    pub(crate) fn note(&mut self, id: &MessageId, event: Event, detail: &str, now: Time) -> Result<()> {
+        let entry = (id, now.millis(), <&str>::from(event), detail);
+        let repeat = "UPDATE history SET at = ?2, times = times + 1
+            WHERE rowid = (SELECT max(rowid) FROM history WHERE id = ?1) AND event = ?3 AND detail = ?4";
+        if self.run(repeat, entry)? == 0 {
+            self.run("INSERT INTO history (id, at, event, detail) VALUES (?1, ?2, ?3, ?4)", entry)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! The folder that holds everything, and how files in it are made.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use fs_err::{File, OpenOptions};
+use fs2::FileExt;
+
+use crate::{Code, MessageId, Result};
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+/// Who has committed, and so who must look again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bell {
+    Daemon,
+    /// Any other process. The daemon watches only this one, so its own commits do not stir it.
+    Command,
+}
+
+impl Home {
+    /// Opens a home. Only the default one is made when it is missing, unless `create` is set.
+    pub fn open(explicit: Option<&Path>, create: bool) -> Result<Self> {
+        let path = match explicit {
+            Some(path) => std::path::absolute(path)?,
+            None => std::env::home_dir()
+                .ok_or_else(|| {
+                    Code::HomeMissing.because("this user has no home directory").hint("pass --home DIR")
+                })?
+                .join(".tailpost"),
+        };
+        if explicit.is_some() && !create && !path.is_dir() {
+            return Err(Code::HomeMissing
+                .because(format!("the home {} does not exist", path.display()))
+                .hint("check --home and TAILPOST_HOME, or make it with `tailpost serve`"));
+        }
+        let home = Self(path);
+        if !home.bells().is_dir() {
+            make_dir(&home.0)?;
+            #[cfg(unix)]
+            fs_err::set_permissions(&home.0, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+            make_dir(&home.state().join("locks"))?;
+            make_dir(&home.bells())?;
+        }
+        Ok(home)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.0.join("config.json")
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.0.join("state")
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.state().join("tailpost.db")
+    }
+
+    pub fn bells(&self) -> PathBuf {
+        self.state().join("bells")
+    }
+
+    pub fn bell(&self, bell: Bell) -> PathBuf {
+        self.bells().join(if bell == Bell::Daemon { "daemon" } else { "command" })
+    }
+
+    pub fn record(&self, id: &MessageId) -> PathBuf {
+        self.0.join("inbox").join(format!("{}.json", id.file_stem()))
+    }
+
+    /// Takes a named lock, unless another holder has it. It ends with its holder, however that dies.
+    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
+        let file = self.lock_file(name)?;
+        match FileExt::try_lock_exclusive(file.file()) {
+            Ok(()) => Ok(Some(Lock(file))),
+            Err(error) if error.raw_os_error() == fs2::lock_contended_error().raw_os_error() => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Waits for a named lock.
+    pub fn lock(&self, name: &str) -> Result<Lock> {
+        let file = self.lock_file(name)?;
+        FileExt::lock_exclusive(file.file())?;
+        Ok(Lock(file))
+    }
+
+    pub(crate) fn lock_file(&self, name: &str) -> io::Result<File> {
+        private().open(self.state().join("locks").join(name))
+    }
+
+    /// Becomes this home's one daemon.
+    pub fn lock_daemon(&self) -> Result<Lock> {
+        // A command that is asking `daemon_runs` holds the lock for an instant.
+        for _ in 0..50 {
+            if let Some(lock) = self.try_lock("daemon")? {
+                private()
+                    .truncate(true)
+                    .open(self.state().join("daemon.pid"))?
+                    .write_all(pid().as_bytes())?;
+                return Ok(lock);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(4));
+        }
+        let pid = fs_err::read_to_string(self.state().join("daemon.pid")).unwrap_or_default();
+        Err(Code::DaemonRunning
+            .because(format!("a daemon already serves {} (pid {pid})", self.0.display()))
+            .hint("stop it first, or give this one its own --home and port"))
+    }
+
+    pub fn daemon_runs(&self) -> Result<bool> {
+        let file = self.lock_file("daemon")?;
+        Ok(FileExt::try_lock_shared(file.file()).map(|()| Lock(file)).is_err())
+    }
+
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        fs2::available_space(&self.0)
+    }
+}
+
+fn pid() -> String {
+    std::process::id().to_string()
+}
+
+/// Held until it is dropped.
+pub struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that is being spawned shares the descriptor.
+        let _ = FileExt::unlock(self.0.file());
+    }
+}
+
+/// Options that make an owner-only file, or open it for reading and writing.
+pub fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true);
+    #[cfg(unix)]
+    fs_err::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options
+}
+
+/// Makes an owner-only directory and those above it, so that they survive a power cut.
+pub fn make_dir(path: &Path) -> io::Result<()> {
+    let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
+    make_dir(parent)?;
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder
+        .recursive(true)
+        .create(path)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot make {}: {error}", path.display())))?;
+    sync_dir(parent)
+}
+
+/// Makes a directory's entries durable. Windows has no such call, and needs none.
+pub fn sync_dir(path: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
+}
+
+/// Whether a file must survive a power cut, or can be made again from the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Durably,
+    AsCopy,
+}
+
+/// Replaces a file in one step with an owner-only one.
+pub fn replace_file(path: &Path, bytes: &[u8], keep: Keep) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    make_dir(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    if keep == Keep::Durably {
+        file.as_file().sync_all()?;
+    }
+    file.persist(path)?;
+    if keep == Keep::Durably { sync_dir(folder) } else { Ok(()) }
+}

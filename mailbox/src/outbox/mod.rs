@@ -1,0 +1,323 @@
+//! Everything that has been sent, or waits to be: one ordered line for each destination.
+
+mod backoff;
+mod delivery;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub use backoff::backoff;
+pub use delivery::{Addressing, Parcel, Verdict};
+use rusqlite::params;
+use serde::Serialize;
+use tailpost_config::{Config, Invalid, NodeId, Time};
+
+use crate::envelope::LOCALHOST;
+use crate::history::Event;
+use crate::inbox::{PAGE_BYTES, PAGE_ROWS};
+use crate::intake::{self, Arrival, WakeReport};
+use crate::store::{Json, Row};
+use crate::{Code, Db, Envelope, MessageId, Result, Tx};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Delivery {
+    Queued,
+    Delivered,
+    Refused,
+    Expired,
+    Cancelled,
+}
+
+/// Where a line leads. A node is held by its id, so mail follows a rename and never a name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Local,
+    Node(NodeId),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local => f.write_str(LOCALHOST),
+            Self::Node(id) => f.write_str(&id.stable_name()),
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.split_once(':') {
+            Some(("node", hex)) => NodeId::from_hex(hex).map(Self::Node),
+            _ => Ok(Self::Local),
+        }
+    }
+}
+
+/// A target and the port that its daemon listens on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    pub target: Target,
+    pub port: u16,
+}
+
+impl Route {
+    pub const LOCAL: Self = Self { target: Target::Local, port: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LineId(pub i64);
+
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub id: LineId,
+    pub route: Route,
+    /// The target's present name, or its stable name once it has left the tailnet.
+    pub name: String,
+    /// Grows whenever someone wants an attempt now.
+    pub kicks: i64,
+    /// Why and when the last attempt failed, unless one has worked since.
+    pub failure: Option<(String, Time)>,
+}
+
+const LINE_COLUMNS: &str =
+    "l.id, l.target, l.port, coalesce(p.name, l.target), l.kicks, l.error, l.failed_at";
+const NAMED: &str = "LEFT JOIN peers p ON p.node = l.target";
+
+impl Line {
+    fn read(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            id: LineId(row.get(0)?),
+            route: Route { target: row.parse(1)?, port: row.get(2)? },
+            name: row.get(3)?,
+            kicks: row.get(4)?,
+            failure: row.get::<Option<String>>(5)?.zip(row.maybe_time(6)?),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub seq: i64,
+    pub line: Line,
+    pub envelope: Envelope,
+    pub state: Delivery,
+    /// An attempt may have arrived. It qualifies every ending but `delivered`.
+    pub maybe_delivered: bool,
+    pub attempts: u32,
+    /// Its own last error, or that of the line it waits in.
+    pub error: Option<String>,
+    pub wake: Option<WakeReport>,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+    pub ended_at: Option<Time>,
+}
+
+fn select_entries(rest: &str) -> String {
+    format!(
+        "SELECT {LINE_COLUMNS}, o.seq, o.envelope, o.state, o.maybe_delivered, o.attempts,
+            iif(o.state = 'queued', coalesce(l.error, o.error), o.error), o.wake, o.created_at, o.expires_at, o.ended_at
+        FROM outbox o CROSS JOIN lines l ON l.id = o.line {NAMED} {rest}"
+    )
+}
+
+impl Entry {
+    fn read(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            line: Line::read(row)?,
+            seq: row.get(7)?,
+            envelope: row.json(8)?,
+            state: row.parse(9)?,
+            maybe_delivered: row.get(10)?,
+            attempts: row.get(11)?,
+            error: row.get(12)?,
+            wake: row.json(13)?,
+            created_at: row.time(14)?,
+            expires_at: row.maybe_time(15)?,
+            ended_at: row.maybe_time(16)?,
+        })
+    }
+
+    pub fn id(&self) -> &MessageId {
+        &self.envelope.id
+    }
+}
+
+/// A condition on the state ?1, in a form that lets SQLite use the index.
+fn in_state(state: Option<Delivery>) -> &'static str {
+    if state.is_some() { "o.state = ?1" } else { "?1 IS NULL" }
+}
+
+impl Db<'_> {
+    pub fn entry(&self, id: &MessageId) -> Result<Option<Entry>> {
+        self.one(&select_entries("WHERE o.id = ?1"), [id], |row| Entry::read(&row))
+    }
+
+    /// The entry whose id is `typed`, or starts with it.
+    pub fn find_entry(&self, typed: &str) -> Result<Entry> {
+        let found = self.complete_id("outbox", typed)?.map(|id| self.entry(&id)).transpose()?.flatten();
+        found.ok_or_else(|| {
+            Code::NotFound
+                .because(format!("nothing sent from here has the id '{typed}'"))
+                .hint("see `tailpost outbox`")
+        })
+    }
+
+    /// The next entries after the cursor, oldest first. An empty page is the end.
+    pub fn outbox_page(&self, state: Option<Delivery>, after: i64) -> Result<Vec<Entry>> {
+        let sql =
+            select_entries(&format!("WHERE {} AND o.seq > ?2 ORDER BY o.seq LIMIT ?3", in_state(state)));
+        let mut bytes = 0;
+        self.until(
+            &sql,
+            (state.map(<&str>::from), after, PAGE_ROWS),
+            |row| Entry::read(&row),
+            |entry| {
+                bytes += entry.envelope.text().len();
+                bytes > PAGE_BYTES
+            },
+        )
+    }
+
+    /// The cursor from which a listing shows only the newest `count`.
+    pub fn outbox_tail(&self, state: Option<Delivery>, count: u32) -> Result<i64> {
+        let sql =
+            format!("SELECT seq FROM outbox o WHERE {} ORDER BY seq DESC LIMIT 1 OFFSET ?2", in_state(state));
+        Ok(self.one(&sql, (state.map(<&str>::from), count), |row| row.get(0))?.unwrap_or(0))
+    }
+
+    /// The lines that have something queued.
+    pub fn busy_lines(&self) -> Result<Vec<Line>> {
+        let sql = format!(
+            "SELECT {LINE_COLUMNS} FROM lines l {NAMED}
+            WHERE EXISTS (SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = l.id AND state = 'queued')"
+        );
+        self.all(&sql, [], |row| Line::read(&row))
+    }
+
+    /// Whether a line has an entry queued at or before `seq`.
+    pub fn has_queued(&self, line: LineId, seq: i64) -> Result<bool> {
+        let sql =
+            "SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued' AND seq <= ?2";
+        Ok(self.one(sql, (line.0, seq), |_| Ok(()))?.is_some())
+    }
+
+    pub fn has_failed_since(&self, line: LineId, since: Time) -> Result<bool> {
+        let sql = "SELECT 1 FROM lines WHERE id = ?1 AND error IS NOT NULL AND failed_at >= ?2";
+        Ok(self.one(sql, (line.0, since.millis()), |_| Ok(()))?.is_some())
+    }
+
+    /// How many entries wait in a line.
+    pub fn queued_in(&self, line: LineId) -> Result<u64> {
+        let sql = "SELECT count(*) FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued'";
+        Ok(self.one(sql, [line.0], |row| row.count(0))?.unwrap_or(0))
+    }
+
+    /// When the next queued entry is given up on.
+    pub fn next_expiry(&self) -> Result<Option<Time>> {
+        let sql = "SELECT expires_at FROM outbox INDEXED BY outbox_expiry
+            WHERE state = 'queued' AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1";
+        self.one(sql, [], |row| row.time(0))
+    }
+}
+
+impl Tx<'_> {
+    /// Sends a message: into its line, or on this machine straight into the inbox.
+    pub fn post(&mut self, config: &Config, route: &Route, envelope: &Envelope, now: Time) -> Result<Entry> {
+        let json = envelope.to_json();
+        let wake = if route.target == Target::Local {
+            Some(self.accept(config, &Arrival::local(config, envelope, now)?, now)?.wake)
+        } else {
+            if json.len() > config.max_msg_bytes {
+                return Err(intake::too_large(config));
+            }
+            envelope.check()?;
+            self.check_space(json.len() as u64, config.min_free_bytes)?;
+            None
+        };
+        let line = self.line_to(route, "mail")?;
+        let expires_at = now + config.outbox_give_up.0;
+        self.run(
+            "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope) VALUES (?1, ?2, 'queued', ?3, ?4, ?5)",
+            params![envelope.id, line.0, now.millis(), expires_at.millis(), json],
+        )?;
+        match wake {
+            Some(wake) => self.delivered(self.last_row(), Some(&wake), now)?,
+            None => self.kick(Some(line))?,
+        }
+        self.find_entry(envelope.id.as_str())
+    }
+
+    /// Puts an entry that has ended back in its line, in its old place.
+    pub fn retry(&mut self, config: &Config, entry: &Entry, now: Time) -> Result<()> {
+        if entry.state == Delivery::Delivered {
+            return Err(Code::WrongState.because(format!("{} was already delivered", entry.id())));
+        }
+        if entry.state != Delivery::Queued {
+            self.run(
+                "UPDATE outbox SET state = 'queued', error = NULL, ended_at = NULL, expires_at = ?2 WHERE seq = ?1",
+                (entry.seq, (now + config.outbox_give_up.0).millis()),
+            )?;
+            self.note(entry.id(), Event::Retried, &format!("it had been {}", entry.state), now)?;
+        }
+        self.kick(Some(entry.line.id))
+    }
+
+    pub fn cancel(&mut self, entry: &Entry, now: Time) -> Result<()> {
+        match entry.state {
+            Delivery::Queued => self.end(entry.seq, Delivery::Cancelled, None, now),
+            Delivery::Cancelled => Ok(()),
+            state => Err(Code::WrongState.because(format!("{} is already {state}", entry.id()))),
+        }
+    }
+
+    /// Asks for an attempt now, on one line or on all.
+    pub fn kick(&mut self, line: Option<LineId>) -> Result<()> {
+        self.effects.outbox = true;
+        match line {
+            Some(line) => self.run("UPDATE lines SET kicks = kicks + 1 WHERE id = ?1", [line.0]),
+            None => self.run("UPDATE lines SET kicks = kicks + 1", []),
+        }
+        .map(drop)
+    }
+
+    /// Gives up on what has waited too long.
+    pub fn expire_outbox(&mut self, now: Time) -> Result<()> {
+        let sql = "SELECT o.seq, coalesce(l.error, o.error) FROM outbox o INDEXED BY outbox_expiry
+            CROSS JOIN lines l ON l.id = o.line WHERE o.state = 'queued' AND o.expires_at <= ?1";
+        for (seq, error) in
+            self.all(sql, [now.millis()], |row| Ok((row.get(0)?, row.get::<Option<String>>(1)?)))?
+        {
+            self.end(seq, Delivery::Expired, error.as_deref(), now)?;
+        }
+        Ok(())
+    }
+
+    fn line_to(&mut self, route: &Route, lane: &str) -> Result<LineId> {
+        let key = (route.target.to_string(), route.port, lane);
+        let sql = "SELECT id FROM lines WHERE (target, port, lane) = (?1, ?2, ?3)";
+        if let Some(id) = self.one(sql, key.clone(), |row| row.get(0))? {
+            return Ok(LineId(id));
+        }
+        self.run("INSERT INTO lines (target, port, lane) VALUES (?1, ?2, ?3)", key)?;
+        Ok(LineId(self.last_row()))
+    }
+
+    /// Proof of arrival outweighs a cancel or an expiry that came while the attempt was under way.
+    fn delivered(&mut self, seq: i64, wake: Option<&WakeReport>, now: Time) -> Result<()> {
+        let sql =
+            "UPDATE outbox SET state = 'delivered', error = NULL, wake = ?2, ended_at = ?3 WHERE seq = ?1";
+        self.run(sql, (seq, wake.map(Json), now.millis())).map(drop)
+    }
+
+    fn end(&mut self, seq: i64, state: Delivery, error: Option<&str>, now: Time) -> Result<()> {
+        let sql =
+            "UPDATE outbox SET state = ?2, error = ?3, ended_at = ?4 WHERE seq = ?1 AND state = 'queued'";
+        self.run(sql, (seq, <&str>::from(state), error, now.millis())).map(drop)
+    }
+}

@@ -1,0 +1,148 @@
+//! A received message as users and adapters see it.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+use tailpost_config::wake::{AgentStatus, Decision};
+use tailpost_config::{AgentName, Membership, NodeId, Time, WakeLevel, text};
+
+use crate::inbox::{Message, State};
+use crate::wakes::{Wake, WakeState};
+use crate::{MessageId, Sender};
+
+/// What `show --json` prints and `inbox/ID.json` holds.
+#[derive(Serialize)]
+pub struct Record<'a> {
+    envelope: &'a RawValue,
+    received: Received<'a>,
+    state: State,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wake_delivery: Option<WakeDelivery<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    acked_at: Option<Time>,
+}
+
+#[derive(Serialize)]
+struct Received<'a> {
+    at: Time,
+    node: &'a str,
+    agent: Option<&'a AgentName>,
+    agent_status: AgentStatus,
+    peer: Peer<'a>,
+    wake: &'a Decision,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wake_rule: Option<&'a str>,
+}
+
+/// The verified sender.
+#[derive(Default, Serialize)]
+pub struct Peer<'a> {
+    ip: Option<IpAddr>,
+    node: String,
+    host: String,
+    tags: &'a [String],
+    user: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stable_id: Option<&'a NodeId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dns_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    membership: Option<Membership>,
+}
+
+impl<'a> From<&'a Sender> for Peer<'a> {
+    fn from(sender: &'a Sender) -> Self {
+        let Some(peer) = sender.peer() else {
+            return Self { node: sender.name(), host: sender.name(), ..Self::default() };
+        };
+        Self {
+            ip: Some(peer.ip),
+            node: peer.name(),
+            host: peer.label().into(),
+            tags: &peer.tags,
+            user: Some(&peer.user),
+            stable_id: Some(&peer.id),
+            dns_name: Some(&peer.dns_name),
+            membership: Some(peer.membership),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct WakeDelivery<'a> {
+    agent: Option<&'a AgentName>,
+    ok: bool,
+    #[serde(flatten)]
+    wake: &'a Wake,
+}
+
+/// A row of `inbox --json`.
+#[derive(Serialize)]
+pub struct InboxRow<'a> {
+    pub id: &'a MessageId,
+    pub received_at: Time,
+    pub from: String,
+    pub from_agent: Option<&'a str>,
+    pub agent: Option<&'a AgentName>,
+    pub agent_known: bool,
+    pub kind: &'a str,
+    pub tracked_request: bool,
+    pub wake: WakeLevel,
+    pub state: State,
+    pub acked: bool,
+    pub wake_failed: bool,
+    pub files: usize,
+    pub files_fetched: bool,
+    pub reply_to: Option<&'a MessageId>,
+    pub title: Option<&'a str>,
+    pub text_preview: &'a str,
+}
+
+impl Message {
+    pub fn record(&self) -> Record<'_> {
+        let agent = self.to.agent.as_ref();
+        Record {
+            envelope: &self.json,
+            received: Received {
+                at: self.received_at,
+                node: &self.receiver,
+                agent,
+                agent_status: self.to.status,
+                peer: (&self.sender).into(),
+                wake: &self.wake,
+                wake_rule: self.wake_rule.as_deref(),
+            },
+            state: self.state,
+            wake_delivery: (self.wake_delivery.as_ref()).map(|wake| WakeDelivery {
+                agent,
+                ok: wake.state == WakeState::Delivered,
+                wake,
+            }),
+            acked_at: self.acked_at,
+        }
+    }
+
+    pub fn row(&self) -> InboxRow<'_> {
+        let envelope = &self.envelope;
+        InboxRow {
+            id: &envelope.id,
+            received_at: self.received_at,
+            from: self.sender.name(),
+            from_agent: envelope.from_agent.as_deref(),
+            agent: self.to.agent.as_ref(),
+            agent_known: self.to.status != AgentStatus::Unknown,
+            kind: envelope.kind(),
+            tracked_request: false,
+            wake: self.wake.effective,
+            state: self.state,
+            acked: self.acked_at.is_some(),
+            wake_failed: self.wake_delivery.as_ref().is_some_and(|wake| wake.state.is_trouble()),
+            files: 0,
+            files_fetched: false,
+            reply_to: envelope.reply_to.as_ref(),
+            title: envelope.title(),
+            text_preview: text::prefix(envelope.text(), 500),
+        }
+    }
+}

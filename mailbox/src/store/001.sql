@@ -1,0 +1,121 @@
+-- Times are milliseconds since 1970. A sender or target is `localhost`, `node:HEX` or `source:NAME`.
+
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID, STRICT;
+
+-- Each distinct WhoIs answer, stored once for all its messages.
+CREATE TABLE origins (
+    id INTEGER PRIMARY KEY,
+    sender TEXT NOT NULL,
+    identity TEXT NOT NULL,
+    receiver TEXT NOT NULL,
+    UNIQUE (identity, receiver)
+) STRICT;
+
+-- Everything received. No row ever goes away, so `seq` is never reused and an id is known forever.
+CREATE TABLE messages (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    agent TEXT NOT NULL, -- '' when none was named and there was no default
+    state TEXT NOT NULL,
+    wake TEXT NOT NULL,
+    wake_reason TEXT, -- NULL for "as requested"
+    wake_rule TEXT,
+    agent_status TEXT NOT NULL,
+    origin INTEGER NOT NULL,
+    received_at INTEGER NOT NULL,
+    acked_at INTEGER,
+    envelope TEXT NOT NULL
+) STRICT;
+
+-- Every listing merges lanes of this one index. A second index would cost each commit another page.
+CREATE INDEX messages_by_lane ON messages (agent, state, wake);
+
+CREATE TABLE lanes (
+    agent TEXT NOT NULL,
+    state TEXT NOT NULL,
+    wake TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    PRIMARY KEY (agent, state, wake)
+) WITHOUT ROWID, STRICT;
+
+-- Bytes of pending mail, for the quota.
+CREATE TABLE backlogs (sender TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID, STRICT;
+
+-- The duty to run an adapter, and how that went.
+CREATE TABLE wakes (
+    seq INTEGER PRIMARY KEY,
+    agent TEXT NOT NULL,
+    state TEXT NOT NULL,
+    adapter TEXT NOT NULL,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    tries_left INTEGER NOT NULL,
+    by_hand INTEGER NOT NULL DEFAULT 0, -- `tailpost wake` asked for it
+    due_at INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    error TEXT
+) STRICT;
+CREATE INDEX wakes_by_state ON wakes (state, due_at);
+
+-- Wakes granted in the last hour, numbered so that the rate limit is one look-up.
+CREATE TABLE wake_grants (
+    sender TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    n INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    PRIMARY KEY (sender, agent, n)
+) WITHOUT ROWID, STRICT;
+
+-- One ordered queue to one destination.
+CREATE TABLE lines (
+    id INTEGER PRIMARY KEY,
+    target TEXT NOT NULL,
+    port INTEGER NOT NULL,
+    lane TEXT NOT NULL,
+    kicks INTEGER NOT NULL DEFAULT 0, -- grows when someone wants an attempt now
+    error TEXT,
+    failed_at INTEGER,
+    UNIQUE (target, port, lane)
+) STRICT;
+
+CREATE TABLE outbox (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    line INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    maybe_delivered INTEGER NOT NULL DEFAULT 0,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    error TEXT,
+    wake TEXT, -- what the receiver said of waking
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER,
+    ended_at INTEGER,
+    envelope TEXT NOT NULL
+) STRICT;
+CREATE INDEX outbox_by_state ON outbox (state);
+CREATE INDEX outbox_queue ON outbox (line) WHERE state = 'queued';
+CREATE INDEX outbox_expiry ON outbox (expires_at) WHERE state = 'queued';
+
+-- What happened to a message that no other row shows.
+CREATE TABLE history (
+    id TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    event TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    times INTEGER NOT NULL DEFAULT 1
+) STRICT;
+CREATE INDEX history_by_id ON history (id);
+
+-- The last known nodes, so that mail can be addressed while Tailscale is down.
+CREATE TABLE peers (
+    node TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    label TEXT NOT NULL,
+    json TEXT NOT NULL
+) WITHOUT ROWID, STRICT;
+CREATE INDEX peers_by_label ON peers (label);
+
+CREATE TABLE refusals (
+    node TEXT PRIMARY KEY,
+    at INTEGER NOT NULL,
+    json TEXT NOT NULL
+) WITHOUT ROWID, STRICT;

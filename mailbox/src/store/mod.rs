@@ -1,0 +1,159 @@
+//! The SQLite database, shared by the daemon and every command.
+
+mod query;
+mod schema;
+mod tally;
+
+use std::io::{Seek, Write};
+use std::ops::Deref;
+use std::time::Duration;
+
+use fs_err::File;
+use fs2::FileExt;
+use rusqlite::Connection;
+
+pub use query::{Db, Meta};
+pub(crate) use query::{Json, Row};
+pub(crate) use tally::Tally;
+
+use crate::home::{self, Bell};
+use crate::{Code, Error, Home, Result};
+
+/// One connection to the store.
+pub struct Store {
+    connection: Connection,
+    home: Home,
+    gate: File,
+    bell: File,
+}
+
+/// What a commit has given the daemon's tasks to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Effects {
+    pub outbox: bool,
+    pub wakes: bool,
+}
+
+/// A write transaction. Operations check first and write second, so a refusal leaves it clean.
+pub struct Tx<'a> {
+    db: Db<'a>,
+    home: &'a Home,
+    free_bytes: Option<u64>,
+    harmless: u64,
+    pub(crate) tally: Tally,
+    pub(crate) effects: Effects,
+}
+
+impl Store {
+    /// Opens the store, making or migrating it if need be. `role` is the bell that its commits ring.
+    pub fn open(home: &Home, role: Bell) -> Result<Self> {
+        let gate = home.lock_file("gate")?;
+        if !home.database().exists() {
+            // SQLite would follow the umask. Opening an existing file here would drop its locks.
+            let _only_maker = home.lock("gate")?;
+            match home::private().create_new(true).open(home.database()) {
+                Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => return Err(error.into()),
+                _ => home::sync_dir(&home.state())?,
+            }
+        }
+        let mut connection = Connection::open(home.database())?;
+        connection.busy_handler(Some(wait_a_moment))?;
+        connection.set_prepared_statement_cache_capacity(128);
+        connection
+            .execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")?;
+        schema::prepare(&connection, home, role)?;
+        let bell = home::private().open(home.bell(role))?;
+        Ok(Self { connection, home: home.clone(), gate, bell })
+    }
+
+    /// Reads from one snapshot. Keep it short: while it lasts, the log cannot be recycled.
+    pub fn read<T>(&self, query: impl FnOnce(&Db<'_>) -> Result<T>) -> Result<T> {
+        let db = Db(&self.connection);
+        db.run("BEGIN", [])?;
+        let _end = Rollback(Db(&self.connection));
+        schema::check(&db)?;
+        query(&db)
+    }
+
+    /// Commits `change` to disk, and rings the bell. An error undoes all of it.
+    pub fn write<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
+        let db = Db(&self.connection);
+        // A turnstile: whoever waits for the write lock holds the gate, so a busy daemon cannot cut in.
+        FileExt::lock_exclusive(self.gate.file())?;
+        let begun = db.run("BEGIN IMMEDIATE", []);
+        let _end = Rollback(Db(&self.connection));
+        FileExt::unlock(self.gate.file())?;
+        begun?;
+        schema::check(&db)?;
+        let mut tx = Tx {
+            db,
+            home: &self.home,
+            free_bytes: None,
+            harmless: 0,
+            tally: Tally::default(),
+            effects: Effects::default(),
+        };
+        let before = tx.changes();
+        let result = change(&mut tx)?;
+        tx.flush()?;
+        tx.run("COMMIT", [])?;
+        if tx.changes() != before {
+            // The commit stands even if nobody hears of it; waiters also look now and then.
+            let _ = self.bell.rewind().and_then(|()| self.bell.write_all(b"\n"));
+        }
+        Ok((result, tx.effects))
+    }
+}
+
+/// SQLite's own handler sleeps for whole milliseconds, which is longer than a commit.
+fn wait_a_moment(times: i32) -> bool {
+    std::thread::sleep(Duration::from_micros(if times < 200 { 50 } else { 1000 }));
+    times < 30_000
+}
+
+/// Ends a transaction that is still open, also on a panic.
+struct Rollback<'a>(Db<'a>);
+
+impl Drop for Rollback<'_> {
+    fn drop(&mut self) {
+        if !self.0.0.is_autocommit() {
+            let _ = self.0.run("ROLLBACK", []);
+        }
+    }
+}
+
+impl Tx<'_> {
+    /// A count that grows with each row written, but for those that are harmless on their own.
+    pub fn changes(&self) -> u64 {
+        self.db.0.total_changes() - self.harmless
+    }
+
+    /// Whether an operation that failed has left the transaction unfit to commit.
+    pub fn is_spoiled(&self, error: &Error, changes_before: u64) -> bool {
+        error.code == Code::Storage || self.changes() != changes_before || self.db.0.is_autocommit()
+    }
+
+    /// Refuses new mail that would leave less than `reserve` bytes free.
+    pub fn check_space(&mut self, adding: u64, reserve: u64) -> Result<()> {
+        let free = match self.free_bytes {
+            Some(free) => free,
+            None => self.home.free_bytes()?,
+        };
+        let left = free.saturating_sub(adding);
+        self.free_bytes = Some(if left < reserve { free } else { left });
+        if left < reserve {
+            return Err(Code::DiskFull
+                .because(format!("the disk is nearly full (min_free_bytes keeps {reserve} bytes free)"))
+                .hint("free some space on the disk that holds tailpost's home"));
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Deref for Tx<'a> {
+    type Target = Db<'a>;
+
+    fn deref(&self) -> &Db<'a> {
+        &self.db
+    }
+}

@@ -1,0 +1,165 @@
+//! Running SQL, and turning columns into our types.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use rusqlite::types::{Assign, FromSql};
+use rusqlite::{Connection, Params, ToSql};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tailpost_config::{Time, text};
+
+use crate::{Code, MessageId, Result, Tx};
+
+/// The store, inside a transaction. Each module adds its own queries.
+pub struct Db<'a>(pub(super) &'a Connection);
+
+pub(crate) struct Row<'a>(&'a rusqlite::Row<'a>);
+
+/// A value stored as JSON text.
+pub(crate) struct Json<T>(pub T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
+        let json = serde_json::to_string(&self.0);
+        json.map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?.to_sql(parameter)
+    }
+}
+
+impl ToSql for MessageId {
+    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
+        self.as_str().to_sql(parameter)
+    }
+}
+
+impl Row<'_> {
+    pub fn get<T: FromSql>(&self, column: usize) -> Result<T> {
+        Ok(self.0.get(column)?)
+    }
+
+    /// Text, which is empty for NULL.
+    pub fn str(&self, column: usize) -> Result<&str> {
+        let text = self
+            .0
+            .get_ref(column)?
+            .as_str_or_null()
+            .map_err(|_| Code::Storage.because("bad text in the store"))?;
+        Ok(text.unwrap_or_default())
+    }
+
+    pub fn parse<T: FromStr<Err: Display>>(&self, column: usize) -> Result<T> {
+        self.str(column)?
+            .parse()
+            .map_err(|error| Code::Storage.because(format!("bad value in the store: {error}")))
+    }
+
+    /// `None` for NULL or empty text.
+    pub fn maybe<T: FromStr<Err: Display>>(&self, column: usize) -> Result<Option<T>> {
+        (!self.str(column)?.is_empty()).then(|| self.parse(column)).transpose()
+    }
+
+    /// NULL reads as JSON's null.
+    pub fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T> {
+        Ok(serde_json::from_str(Some(self.str(column)?).filter(|json| !json.is_empty()).unwrap_or("null"))?)
+    }
+
+    pub fn time(&self, column: usize) -> Result<Time> {
+        self.get(column).map(Time::from_millis)
+    }
+
+    pub fn maybe_time(&self, column: usize) -> Result<Option<Time>> {
+        Ok(self.get::<Option<i64>>(column)?.map(Time::from_millis))
+    }
+
+    pub fn count(&self, column: usize) -> Result<u64> {
+        Ok(self.get::<Option<i64>>(column)?.unwrap_or(0).try_into().unwrap_or(0))
+    }
+}
+
+/// Single values that the store remembers.
+#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Meta {
+    /// The text of the last config that was valid.
+    GoodConfig,
+    /// The tailnet that the rules were written for.
+    Tailnet,
+    /// This node, as last seen.
+    Me,
+    /// What the daemon says of itself.
+    Daemon,
+}
+
+impl Db<'_> {
+    /// Gives the number of rows changed.
+    pub(crate) fn run(&self, sql: &str, params: impl Params) -> Result<usize> {
+        Ok(self.0.prepare_cached(sql)?.execute(params)?)
+    }
+
+    pub(crate) fn last_row(&self) -> i64 {
+        self.0.last_insert_rowid()
+    }
+
+    pub(crate) fn one<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(Row<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.0.prepare_cached(sql)?.query(params)?.next()?.map(|row| read(Row(row))).transpose()
+    }
+
+    pub(crate) fn all<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.until(sql, params, read, |_| false)
+    }
+
+    /// Reads rows up to and including the first for which `enough` holds.
+    pub(crate) fn until<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        mut read: impl FnMut(Row<'_>) -> Result<T>,
+        mut enough: impl FnMut(&T) -> bool,
+    ) -> Result<Vec<T>> {
+        let mut statement = self.0.prepare_cached(sql)?;
+        let mut rows = statement.query(params)?;
+        let mut found = Vec::new();
+        while let Some(row) = rows.next()? {
+            if enough(found.push_mut(read(Row(row))?)) {
+                break;
+            }
+        }
+        Ok(found)
+    }
+
+    /// The id in `table` that is `typed`, or else the only one that starts with it.
+    pub(crate) fn complete_id(&self, table: &str, typed: &str) -> Result<Option<MessageId>> {
+        let sql = format!(
+            "SELECT id FROM {table} WHERE id >= ?1 AND id < ?1 || '~' AND ?1 != '' ORDER BY id LIMIT 5"
+        );
+        let ids: Vec<MessageId> = self.all(&sql, [typed], |row| row.parse(0))?;
+        match ids.as_slice() {
+            [first, _, ..] if first.as_str() != typed => Err(Code::Ambiguous
+                .because(format!("several ids start with '{typed}', such as {}", text::list(&ids)))
+                .hint("give more of the id")
+                .details(serde_json::json!({"candidates": ids}))),
+            _ => Ok(ids.into_iter().next()),
+        }
+    }
+
+    pub fn meta<T: DeserializeOwned>(&self, key: Meta) -> Result<Option<T>> {
+        self.one("SELECT value FROM meta WHERE key = ?1", [<&str>::from(key)], |row| row.json(0))
+    }
+}
+
+impl Tx<'_> {
+    pub fn set_meta(&mut self, key: Meta, value: &impl Serialize) -> Result<()> {
+        let sql = "INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2 WHERE value != ?2";
+        self.run(sql, (<&str>::from(key), Json(value))).map(drop)
+    }
+}

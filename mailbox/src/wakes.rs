@@ -1,0 +1,238 @@
+//! The duty to run an agent's adapter, and the count behind the rate limit.
+
+use std::time::Duration;
+
+use rusqlite::params;
+use serde::Serialize;
+use tailpost_config::{Adapter, Config, Time};
+
+use crate::history::Event;
+use crate::inbox::{Message, State};
+use crate::store::{Json, Row};
+use crate::{Code, Db, Result, Tx};
+
+const RATE_WINDOW: Duration = Duration::from_hours(1);
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum WakeState {
+    /// Not yet tried.
+    Due,
+    /// Stored before the adapter starts.
+    Running,
+    /// It failed, and will be tried again.
+    Retry,
+    Delivered,
+    Failed,
+    /// It may or may not have run, so it is not run again.
+    Uncertain,
+    /// The message no longer needed it.
+    Skipped,
+}
+
+impl WakeState {
+    /// Whether a person should look.
+    pub fn is_trouble(self) -> bool {
+        matches!(self, Self::Failed | Self::Uncertain)
+    }
+
+    pub fn is_under_way(self) -> bool {
+        matches!(self, Self::Due | Self::Running | Self::Retry)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Wake {
+    pub state: WakeState,
+    pub adapter: String,
+    pub attempts: u32,
+    pub at: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl Wake {
+    /// Reads five columns, starting at `first`.
+    pub(crate) fn read(row: &Row<'_>, first: usize) -> Result<Option<Self>> {
+        let Some(state) = row.maybe(first)? else { return Ok(None) };
+        let (adapter, attempts) = (row.get(first + 1)?, row.get(first + 2)?);
+        Ok(Some(Self { state, adapter, attempts, at: row.time(first + 3)?, error: row.get(first + 4)? }))
+    }
+}
+
+/// How one run of an adapter ended. Its text is ours, never the adapter's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Delivered,
+    /// `wait` is what the other end asked for.
+    Failed {
+        error: String,
+        wait: Option<Duration>,
+    },
+    Uncertain(String),
+}
+
+impl Outcome {
+    pub fn failed(error: impl Into<String>) -> Self {
+        Self::Failed { error: error.into(), wait: None }
+    }
+}
+
+/// A wake that waits for its time.
+#[derive(Clone, Debug)]
+pub struct Owed {
+    pub seq: i64,
+    pub agent: String,
+    pub due_at: Time,
+}
+
+impl Db<'_> {
+    /// The earliest wakes that are owed, but for those of the agents in `busy`.
+    pub fn owed_wakes(&self, busy: &[&str], limit: u32) -> Result<Vec<Owed>> {
+        let of = |state| {
+            format!(
+                "SELECT * FROM (SELECT seq, agent, due_at FROM wakes WHERE state = '{state}'
+                AND agent NOT IN (SELECT value FROM json_each(?1)) ORDER BY due_at, seq LIMIT ?2)"
+            )
+        };
+        let sql = format!("{} UNION ALL {} ORDER BY due_at, seq LIMIT ?2", of("due"), of("retry"));
+        self.all(&sql, (Json(busy), limit), |row| {
+            Ok(Owed { seq: row.get(0)?, agent: row.get(1)?, due_at: row.time(2)? })
+        })
+    }
+
+    /// When a sender may next wake an agent. `None` is never.
+    pub(crate) fn next_wake_allowed(&self, sender: &str, agent: &str, per_hour: u32) -> Result<Option<Time>> {
+        let oldest_counted = self.one(
+            "SELECT at FROM wake_grants WHERE sender = ?1 AND agent = ?2
+                AND n = (SELECT max(n) FROM wake_grants WHERE sender = ?1 AND agent = ?2) - ?3 + 1",
+            (sender, agent, per_hour),
+            |row| row.time(0),
+        )?;
+        Ok((per_hour > 0).then(|| oldest_counted.map_or(Time::from_millis(0), |at| at + RATE_WINDOW)))
+    }
+}
+
+impl Tx<'_> {
+    pub(crate) fn grant_wake(&mut self, sender: &str, agent: &str, now: Time) -> Result<()> {
+        self.run(
+            "INSERT INTO wake_grants SELECT ?1, ?2, coalesce(max(n), 0) + 1, ?3
+            FROM wake_grants WHERE sender = ?1 AND agent = ?2",
+            (sender, agent, now.millis()),
+        )?;
+        // Two out for each one in keeps the table to about an hour's worth.
+        self.run(
+            "DELETE FROM wake_grants WHERE sender = ?1 AND agent = ?2 AND at < ?3
+                AND n <= (SELECT min(n) + 1 FROM wake_grants WHERE sender = ?1 AND agent = ?2)",
+            (sender, agent, (now - RATE_WINDOW).millis()),
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn owe_wake(
+        &mut self,
+        seq: i64,
+        agent: &str,
+        adapter: &Adapter,
+        tries: u32,
+        now: Time,
+    ) -> Result<()> {
+        self.effects.wakes = true;
+        self.run(
+            "INSERT INTO wakes (seq, agent, state, adapter, tries_left, due_at, at) VALUES (?1, ?2, 'due', ?3, ?4, 0, ?5)
+            ON CONFLICT DO UPDATE SET state = 'due', adapter = ?3, tries_left = ?4, due_at = 0, at = ?5",
+            (seq, agent, adapter.kind(), tries, now.millis()),
+        )
+        .map(drop)
+    }
+
+    /// Asks for one more run of the adapter, whatever the policy and the last run said.
+    pub fn wake_again(&mut self, config: &Config, message: &Message, now: Time) -> Result<()> {
+        let Some(adapter) = config.adapter_for(message.to.agent.as_ref()) else {
+            let (whom, flag) = match &message.to.agent {
+                Some(agent) => (format!("the agent '{agent}'"), format!("--agent {agent} ")),
+                None => ("mail that names no agent".into(), String::new()),
+            };
+            return Err(Code::WakeFailed
+                .because(format!("there is no wake adapter for {whom}"))
+                .hint(format!("set one with `tailpost wake-config {flag}--exec PROGRAM --apply`")));
+        };
+        self.owe_wake(message.seq, message.agent(), adapter, 1, now)?;
+        self.run("UPDATE wakes SET by_hand = 1 WHERE seq = ?1", [message.seq]).map(drop)
+    }
+
+    /// Records that an attempt is about to start. Gives `None` if none should.
+    pub fn start_wake(&mut self, config: &Config, seq: i64, now: Time) -> Result<Option<(Message, Adapter)>> {
+        let sql = "SELECT by_hand FROM wakes WHERE seq = ?1 AND state IN ('due', 'retry')";
+        let Some(by_hand) = self.one(sql, [seq], |row| row.get::<bool>(0))? else { return Ok(None) };
+        let message = self.message_at(seq)?;
+        let (state, why) = match config.adapter_for(message.to.agent.as_ref()) {
+            _ if message.state != State::Ready && !by_hand => {
+                (WakeState::Skipped, format!("it was already {}", message.state))
+            }
+            None => (WakeState::Failed, "the agent no longer has a wake adapter".into()),
+            Some(adapter) => {
+                self.run(
+                    "UPDATE wakes SET state = 'running', adapter = ?2, attempts = attempts + 1,
+                        tries_left = tries_left - 1, at = ?3 WHERE seq = ?1",
+                    (seq, adapter.kind(), now.millis()),
+                )?;
+                return Ok(Some((self.message_at(seq)?, adapter.clone())));
+            }
+        };
+        self.set_wake(&message, state, Some(&why), now, now)?;
+        Ok(None)
+    }
+
+    pub fn finish_wake(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        outcome: &Outcome,
+        now: Time,
+    ) -> Result<()> {
+        let sql = "SELECT attempts, tries_left FROM wakes WHERE seq = ?1";
+        let counts = self.one(sql, [message.seq], |row| Ok((row.get(0)?, row.count(1)?)))?;
+        let (attempts, tries_left) = counts.unwrap_or_default();
+        match outcome {
+            Outcome::Delivered => self.set_wake(message, WakeState::Delivered, None, now, now),
+            Outcome::Uncertain(why) => self.set_wake(message, WakeState::Uncertain, Some(why), now, now),
+            Outcome::Failed { error, .. } if tries_left == 0 => {
+                self.set_wake(message, WakeState::Failed, Some(error), now, now)
+            }
+            Outcome::Failed { error, wait } => {
+                let wait = config.wake_backoff(attempts).max(wait.unwrap_or_default()).min(RATE_WINDOW);
+                self.effects.wakes = true;
+                self.set_wake(message, WakeState::Retry, Some(error), now + wait, now)
+            }
+        }
+    }
+
+    /// After a crash: whatever was under way may have run.
+    pub fn recover_wakes(&mut self, now: Time) -> Result<()> {
+        for seq in self.all("SELECT seq FROM wakes WHERE state = 'running'", [], |row| row.get(0))? {
+            let why = "the daemon stopped while the adapter ran";
+            self.set_wake(&self.message_at(seq)?, WakeState::Uncertain, Some(why), now, now)?;
+        }
+        Ok(())
+    }
+
+    fn set_wake(
+        &mut self,
+        message: &Message,
+        state: WakeState,
+        error: Option<&str>,
+        due_at: Time,
+        now: Time,
+    ) -> Result<()> {
+        self.run(
+            "UPDATE wakes SET state = ?2, error = ?3, due_at = ?4, at = ?5 WHERE seq = ?1",
+            params![message.seq, <&str>::from(state), error, due_at.millis(), now.millis()],
+        )?;
+        let detail = error.map_or_else(|| state.to_string(), |error| format!("{state}: {error}"));
+        self.note(message.id(), Event::Wake, &detail, now)
+    }
+}
