@@ -69,10 +69,13 @@ func (t *tailnet) checkIn(req *tailcfg.MapRequest) *node {
 		return n
 	}
 	n.key, n.disco, n.version = req.NodeKey, req.DiscoKey, req.Version
-	n.endpoints = slices.Clone(req.Endpoints)
+	// A restarted node reports before it knows its endpoints or its relay. Peers
+	// keep the last ones, or their first handshake would have nowhere to go.
+	if len(req.Endpoints) > 0 {
+		n.endpoints = slices.Clone(req.Endpoints)
+	}
 	n.hostinfo = req.Hostinfo.Clone()
-	n.homeDERP = 0
-	if netinfo := n.hostinfo.NetInfo; netinfo != nil {
+	if netinfo := n.hostinfo.NetInfo; netinfo != nil && netinfo.PreferredDERP != 0 {
 		n.homeDERP = netinfo.PreferredDERP
 	}
 	// Peers get HomeDERP instead, and are spared an update for each new latency.
