@@ -11,6 +11,10 @@ use tailpost_mailbox::{Code, Result};
 use crate::args::Cli;
 use crate::print::Printer;
 
+/// The system allocator is slow to free what another thread made, which the writer does all the time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let cli = match args::parse() {
         Ok(cli) => cli,

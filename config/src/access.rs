@@ -55,8 +55,15 @@ impl Refused {
             Self::NotAccepted(agent) => format!("agents.{agent}.accept_from"),
             _ => "allow".into(),
         };
+        let (who, catch) = match peer.membership {
+            Membership::Member => (String::new(), ""),
+            Membership::ThisNode => {
+                (format!(" (it is {})", peer.membership), ", and Serve and Funnel traffic with it")
+            }
+            outsider => (format!(" (it is {outsider})"), ""),
+        };
         match self.admitting_rule(peer) {
-            Some(rule) => format!("{self}; adding \"{rule}\" to {list} there would admit it"),
+            Some(rule) => format!("{self}{who}; adding \"{rule}\" to {list} there would admit it{catch}"),
             None => format!("{self}; only removing the receiver's deny rule would admit it"),
         }
     }

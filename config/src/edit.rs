@@ -44,7 +44,7 @@ impl Editor {
         let new = json(value);
         match self.get(path) {
             Some(old) if old != new && !self.replace => {
-                Err(EditError::AlreadySet { path: path.join("."), old: old.to_string() })
+                Err(EditError::AlreadySet { path: dotted(path), old: old.to_string() })
             }
             _ => {
                 self.overwrite(path, new);
@@ -60,7 +60,7 @@ impl Editor {
             return;
         }
         let was = old.map(|old| format!(" (was {old})")).unwrap_or_default();
-        self.changes.push(format!("set {} to {new}{was}", path.join(".")));
+        self.changes.push(format!("set {} to {new}{was}", dotted(path)));
         if let Some(property) = self.property(path) {
             property.set_value(input(new));
         } else if let [parents @ .., key] = path {
@@ -71,7 +71,7 @@ impl Editor {
     /// Removes a key, and says whether it was there.
     pub fn remove(&mut self, path: &[&str]) -> bool {
         let Some(old) = self.get(path) else { return false };
-        self.changes.push(format!("remove {} (was {old})", path.join(".")));
+        self.changes.push(format!("remove {} (was {old})", dotted(path)));
         self.property(path).into_iter().for_each(CstObjectProp::remove);
         true
     }
@@ -99,7 +99,7 @@ impl Editor {
     pub fn push(&mut self, path: &[&str], item: impl Serialize) {
         let item = json(item);
         if let ([parents @ .., key], None) = (path, self.element(path, |other| same_item(other, &item))) {
-            self.changes.push(format!("add {item} to {}", path.join(".")));
+            self.changes.push(format!("add {item} to {}", dotted(path)));
             self.object(parents).array_value_or_set(key).append(input(item));
         }
     }
@@ -109,7 +109,7 @@ impl Editor {
         let item = json(item);
         let Some(element) = self.element(path, |other| same_item(other, &item)) else { return false };
         element.remove();
-        self.changes.push(format!("remove {item} from {}", path.join(".")));
+        self.changes.push(format!("remove {item} from {}", dotted(path)));
         true
     }
 
@@ -163,6 +163,12 @@ fn same<T: FromStr + PartialEq>(a: &str, b: &str) -> bool {
 
 fn same_item(a: &Value, b: &Value) -> bool {
     a == b || a.as_str().zip(b.as_str()).is_some_and(|(a, b)| same::<Rule>(a, b))
+}
+
+/// Keys joined by dots, with quotes round any that is more than a word.
+fn dotted(path: &[&str]) -> String {
+    let key = |key: &&str| if key.contains([' ', '.', ':']) { format!("\"{key}\"") } else { (*key).into() };
+    path.iter().map(key).collect::<Vec<_>>().join(".")
 }
 
 fn json(value: impl Serialize) -> Value {

@@ -38,8 +38,10 @@ pub(crate) struct Signals {
     pub wakes: Notify,
     /// The config file may have changed.
     pub config: watch::Sender<()>,
-    /// A node is worth trying again. `None` is all of them.
+    /// Tailscale reports a node back, or at a new address. `None` is all of them.
     pub returned: broadcast::Sender<Option<NodeId>>,
+    /// A node has opened a connection to us.
+    pub called: broadcast::Sender<Option<NodeId>>,
     pub health: Health,
 }
 
@@ -81,6 +83,7 @@ impl App {
             wakes: Notify::new(),
             config: watch::Sender::new(()),
             returned: broadcast::Sender::new(256),
+            called: broadcast::Sender::new(256),
             health: Health::default(),
         });
         let writer = match role {

@@ -58,7 +58,10 @@ impl App {
                 Host::Node(id) => Ok(db.peer(id)?.into_iter().collect()),
                 Host::Ip(_) => Ok(Vec::new()),
             })?;
-            if let Ok(Some(node)) = Node::pick(host, &stored) {
+            // The list lags by a moment, and the name may just have changed hands.
+            if let (Ok(Some(node)), Some(me)) = (Node::pick(host, &stored), self.last_me()?)
+                && self.whois(&me, node).await.is_ok_and(|peer| peer.dns_name == node.dns_name)
+            {
                 return Ok(node.clone());
             }
         }

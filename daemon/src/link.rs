@@ -118,6 +118,10 @@ impl Link {
         &self.node
     }
 
+    pub fn close(&mut self) {
+        self.open = None;
+    }
+
     pub fn is_open(&self) -> bool {
         self.open.as_ref().is_some_and(|open| !open.sender.is_closed())
     }
@@ -167,7 +171,7 @@ impl Link {
             .await
             .unwrap_or_else(|_| Err(Failure::Broken("no answer in time".into())));
         if answer.is_err() {
-            self.open = None;
+            self.close();
         }
         answer
     }

@@ -117,8 +117,10 @@ impl From<io::Error> for Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        match error.sqlite_error_code() {
-            Some(rusqlite::ErrorCode::DiskFull) => disk_full("the disk is full"),
+        use rusqlite::ffi::{SQLITE_FULL, SQLITE_IOERR_SHMSIZE};
+        match error.sqlite_error().map(|error| error.extended_code.get()) {
+            // The second is how a full disk shows when the store is opened.
+            Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE) => disk_full("the disk is full"),
             _ => Code::Storage.because(format!("the store failed: {error}")),
         }
     }

@@ -100,10 +100,12 @@ impl Home {
         // A command that is asking `daemon_runs` holds the lock for an instant.
         for _ in 0..50 {
             if let Some(lock) = self.try_lock("daemon")? {
-                private()
-                    .truncate(true)
-                    .open(self.state().join("daemon.pid"))?
-                    .write_all(pid().as_bytes())?;
+                // Only for the next daemon's error message, so a full disk may lose it.
+                let _ = replace_file(
+                    &self.state().join("daemon.pid"),
+                    std::process::id().to_string().as_bytes(),
+                    Keep::AsCopy,
+                );
                 return Ok(lock);
             }
             std::thread::sleep(std::time::Duration::from_millis(4));
@@ -122,10 +124,6 @@ impl Home {
     pub fn free_bytes(&self) -> io::Result<u64> {
         fs2::available_space(&self.0)
     }
-}
-
-fn pid() -> String {
-    std::process::id().to_string()
 }
 
 /// Held until it is dropped.

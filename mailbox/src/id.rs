@@ -1,5 +1,6 @@
 //! Message ids.
 
+use std::cell::Cell;
 use std::fmt;
 use std::str::FromStr;
 
@@ -15,10 +16,15 @@ pub(crate) fn is_token(text: &str, lengths: std::ops::RangeInclusive<usize>) -> 
 }
 
 impl MessageId {
-    /// 45 bits of time, which keep the store's index compact, then 55 random bits.
+    /// 45 bits of time, which keep the store's index compact, then 55 random bits. Ids made together
+    /// step up from the first by random amounts, so they are in order too.
     pub fn new(now: Time) -> Self {
         const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-        let bits = u128::from(now.millis().unsigned_abs()) << 55 | u128::from(rand::random::<u64>() >> 9);
+        thread_local!(static LAST: Cell<u128> = const { Cell::new(0) });
+        let (time, random) = (u128::from(now.millis().unsigned_abs()), u128::from(rand::random::<u64>()));
+        let bits =
+            if LAST.get() >> 55 == time { LAST.get() + 1 + (random >> 32) } else { time << 55 | random >> 9 };
+        LAST.set(bits);
         Self((0..20).rev().map(|place| char::from(DIGITS[(bits >> (5 * place)) as usize & 31])).collect())
     }
 

@@ -64,9 +64,10 @@ pub struct Message {
 }
 
 const SELECT: &str =
-    "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, m.agent, m.agent_status,
-        m.state, m.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error
-    FROM messages m JOIN origins o ON o.id = m.origin LEFT JOIN wakes w ON w.seq = m.seq";
+    "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, l.agent, m.agent_status,
+        l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error
+    FROM messages m CROSS JOIN lanes l ON l.id = m.lane CROSS JOIN origins o ON o.id = m.origin
+    LEFT JOIN wakes w ON w.seq = m.seq";
 
 impl Message {
     fn read(row: &Row<'_>) -> Result<Self> {
@@ -171,9 +172,11 @@ impl Db<'_> {
     }
 
     pub fn inbox_counts(&self) -> Result<Vec<Count>> {
-        self.all("SELECT agent, state, sum(count) FROM lanes GROUP BY agent, state", [], |row| {
-            Ok(Count { agent: row.maybe(0)?, state: row.parse(1)?, count: row.count(2)? })
-        })
+        self.all(
+            "SELECT agent, state, sum(count) FROM lanes WHERE count > 0 GROUP BY agent, state",
+            [],
+            |row| Ok(Count { agent: row.maybe(0)?, state: row.parse(1)?, count: row.count(2)? }),
+        )
     }
 }
 
@@ -182,8 +185,8 @@ fn merge_lanes(order: &str) -> String {
     format!(
         "SELECT hit.seq FROM lanes l CROSS JOIN messages hit ON hit.seq IN (
             SELECT seq FROM messages INDEXED BY messages_by_lane
-            WHERE (agent, state, wake) = (l.agent, l.state, l.wake) AND seq > ?3 ORDER BY seq {order} LIMIT ?4)
-        WHERE (?1 IS NULL OR l.agent = ?1) AND l.state IN (SELECT value FROM json_each(?2))
+            WHERE lane = l.id AND seq > ?3 ORDER BY seq {order} LIMIT ?4)
+        WHERE l.count > 0 AND (?1 IS NULL OR l.agent = ?1) AND l.state IN (SELECT value FROM json_each(?2))
         ORDER BY hit.seq {order} LIMIT ?4"
     )
 }
@@ -201,10 +204,11 @@ impl Tx<'_> {
     /// The only place where a message changes state. `message` must have been read in this transaction.
     pub(crate) fn move_to(&mut self, message: &Message, state: State, now: Time) -> Result<()> {
         let acked_at = (state == State::Done).then_some(now.millis());
-        let sql = "UPDATE messages SET state = ?2, acked_at = ?3 WHERE seq = ?1";
-        self.run(sql, (message.seq, <&str>::from(state), acked_at))?;
+        let (agent, wake) = (message.to.agent.as_ref(), message.wake.effective);
+        let (from, to) = (self.lane_row(agent, message.state, wake)?, self.lane_row(agent, state, wake)?);
+        self.run("UPDATE messages SET lane = ?2, acked_at = ?3 WHERE seq = ?1", (message.seq, to, acked_at))?;
         let (sender, bytes) = (message.sender.key(), message.json.get().len());
-        self.count(&sender, (message.agent(), message.state, message.wake.effective), bytes, -1)?;
-        self.count(&sender, (message.agent(), state, message.wake.effective), bytes, 1)
+        self.count(&sender, from, bytes, -1)?;
+        self.count(&sender, to, bytes, 1)
     }
 }

@@ -169,13 +169,12 @@ impl Tx<'_> {
         now: Time,
     ) -> Result<Option<i64>> {
         let origin = self.origin_row(&arrival.origin)?;
+        let lane = self.lane_row(arrival.to.agent.as_ref(), state, wake.effective)?;
         let inserted = self.run(
-            "INSERT OR IGNORE INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, NULL, ?10)",
+            "INSERT OR IGNORE INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, NULL, ?8)",
             params![
                 arrival.envelope.id,
-                arrival.agent(),
-                <&str>::from(state),
-                <&str>::from(wake.effective),
+                lane,
                 Some(&*wake.reason).filter(|reason| *reason != Decision::AS_REQUESTED),
                 arrival.rule,
                 <&str>::from(arrival.to.status),
@@ -188,7 +187,7 @@ impl Tx<'_> {
             return Ok(None);
         }
         let seq = self.last_row();
-        self.count(&arrival.origin.key, (arrival.agent(), state, wake.effective), arrival.json.len(), 1)?;
+        self.count(&arrival.origin.key, lane, arrival.json.len(), 1)?;
         Ok(Some(seq))
     }
 

@@ -52,30 +52,25 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
 
 /// Works one line until it has been empty for a while.
 async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
-    let mut returned = app.signals.returned.subscribe();
     let mut courier = loop {
         match Courier::take(&app, &line)? {
             Some(courier) => break courier,
             None => sleep(BREATH).await,
         }
     };
-    let node = courier.link.node().clone();
+    let mut returned = News::of(courier.link.node(), &app.signals.returned);
+    let mut called = News::of(courier.link.node(), &app.signals.called);
     let mut failures = 0;
     loop {
-        let pass = if courier.link.is_open() {
-            courier.drain().await?
-        } else {
-            // A dial to a node that was off is waiting to retransmit; a fresh one gets through at once.
-            returned = returned.resubscribe();
-            tokio::select! {
-                biased;
-                dialled = courier.dial() => courier.drain_after(dialled).await?,
-                () = async {
-                    has_returned(&mut returned, &node).await;
-                    failures = 0;
-                    sleep(BREATH * 4).await;
-                } => courier.drain().await?,
+        let pass = tokio::select! {
+            biased;
+            // Whatever was under way went to where the node used to be, and may hang for many seconds.
+            () = returned.next() => {
+                courier.link.close();
+                failures = 0;
+                continue;
             }
+            pass = attempt(&mut courier, &mut called) => pass?,
         };
         match pass {
             Pass::Emptied => {
@@ -90,15 +85,43 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
                 tokio::select! {
                     () = sleep(backoff(failures, asked_for, rand::random())) => {}
                     () = kick.notified() => {}
+                    () = returned.next() => failures = 0,
                     // Two daemons that refuse each other must not take each other's calls as good news.
-                    () = has_returned(&mut returned, &node), if !reached => failures = 0,
+                    () = called.next(), if !reached => failures = 0,
                 }
             }
         }
     }
 }
 
-/// Waits until Tailscale reports a node online, or it calls us.
-pub(crate) async fn has_returned(news: &mut broadcast::Receiver<Option<NodeId>>, node: &NodeId) {
-    while matches!(news.recv().await, Ok(Some(other)) if other != *node) {}
+/// A dial to a node that was off waits to retransmit. Once the node calls us, a fresh one gets through.
+async fn attempt(courier: &mut Courier, called: &mut News) -> Result<Pass> {
+    called.skip_old();
+    let dialled = tokio::select! {
+        biased;
+        dialled = courier.dial() => dialled,
+        () = async { called.next().await; sleep(BREATH * 4).await } => courier.dial().await,
+    };
+    courier.drain_after(dialled).await
+}
+
+/// Signs of life from one node.
+pub(crate) struct News {
+    node: NodeId,
+    receiver: broadcast::Receiver<Option<NodeId>>,
+}
+
+impl News {
+    pub fn of(node: &NodeId, channel: &broadcast::Sender<Option<NodeId>>) -> Self {
+        Self { node: node.clone(), receiver: channel.subscribe() }
+    }
+
+    /// Safe to drop. Having missed some news counts as news.
+    pub async fn next(&mut self) {
+        while matches!(self.receiver.recv().await, Ok(Some(other)) if other != self.node) {}
+    }
+
+    fn skip_old(&mut self) {
+        self.receiver = self.receiver.resubscribe();
+    }
 }

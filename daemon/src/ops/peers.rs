@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tailpost_config::{AgentName, NodeId};
 use tailpost_mailbox::{Code, Result};
-use tailpost_tailnet::{Node, TailnetName};
+use tailpost_tailnet::{Netmap, Node, TailnetName};
 
 use crate::link::Link;
 use crate::{App, Info};
@@ -79,7 +79,14 @@ impl App {
     /// Every other node, with what each online one says that it runs.
     pub async fn peers(&self) -> Result<Vec<Peer>> {
         let port = self.config().port.get();
-        let ask = async |node: Node| {
+        let Netmap { me, peers, .. } = self.netmap().await?;
+        let ask = async |mut node: Node| {
+            // Status lacks the login of an owner who has only just joined.
+            if node.user.is_empty()
+                && let Ok(peer) = self.whois(&me, &node).await
+            {
+                node.user = peer.user;
+            }
             let answer = if node.online { Some(self.info(&node.id, port).await) } else { None };
             let error = answer.as_ref().and_then(|answer| Some(answer.as_ref().err()?.to_string()));
             let info = answer.and_then(Result::ok).unwrap_or_default();
@@ -94,7 +101,7 @@ impl App {
             }
         };
         let mut peers: Vec<Peer> =
-            stream::iter(self.netmap().await?.peers).map(ask).buffer_unordered(ASKED_AT_ONCE).collect().await;
+            stream::iter(peers).map(ask).buffer_unordered(ASKED_AT_ONCE).collect().await;
         peers.sort_by(|a, b| a.machine.node.cmp(&b.machine.node));
         Ok(peers)
     }

@@ -25,10 +25,13 @@ const RECOVERY: Duration = Duration::from_secs(10);
 
 /// Serves a home until SIGTERM or Ctrl-C.
 pub async fn run(home: Home) -> Result<()> {
-    let interrupted = interruption()?;
+    let mut interrupted = std::pin::pin!(interruption()?);
     let _only_daemon = home.lock_daemon()?;
     raise_file_limit();
-    let app = App::unconfigured(home, Bell::Daemon)?;
+    let app = tokio::select! {
+     app = open(&home) => app?,
+     () = &mut interrupted => return Ok(()),
+    };
     app.changes();
     app.require_config()?;
     tracing::info!(version = crate::VERSION, home = %app.home.path().display(), "started");
@@ -59,6 +62,18 @@ pub async fn run(home: Home) -> Result<()> {
     let recovered = app.change(|tx, _, now| tx.recover_wakes(now)).await;
     tracing::info!("stopped");
     result.and(recovered)
+}
+
+/// A full disk passes, and a daemon that had given up would not be there when it does.
+async fn open(home: &Home) -> Result<App> {
+    let health = crate::health::Health::default();
+    loop {
+        match App::unconfigured(home.clone(), Bell::Daemon) {
+            Err(error) if error.code == Code::DiskFull => health.set("store", Some(error.to_string())),
+            opened => return opened,
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
 }
 
 struct Tasks {

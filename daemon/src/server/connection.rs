@@ -66,7 +66,7 @@ async fn attend(
         return turn_away(stream, &Refusal::new(StatusCode::TOO_MANY_REQUESTS, why)).await;
     };
     if let Some(caller) = known {
-        let _ = server.app.signals.returned.send(Some(caller.peer.id.clone()));
+        let _ = server.app.signals.called.send(Some(caller.peer.id.clone()));
     }
     let connection = Arc::new(Connection { address, caller, allowance });
     serve_http(stream, &stop, move |mut request| {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use tailpost_config::access::{self, Refused};
@@ -35,19 +35,19 @@ fn forbidden(why: &str) -> Refusal {
 }
 
 /// Refuses addresses outside the tailnet, and browsers: a web page must not spend its machine's identity.
-pub(super) async fn refuse_strangers(
-    State(server): State<Server>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Refusal> {
-    let ip = part::<Arc<Connection>>(&request).address.ip().to_canonical();
+async fn refuse_strangers(
+    server: &Server,
+    connection: &Connection,
+    headers: &HeaderMap,
+) -> Result<(), Refusal> {
+    let ip = connection.address.ip().to_canonical();
     if !ip.is_loopback() && !tailpost_tailnet::is_tailnet_address(ip) {
         return Err(forbidden("not a tailnet address"));
     }
-    if request.headers().contains_key(header::ORIGIN) {
+    if headers.contains_key(header::ORIGIN) {
         return Err(forbidden("requests from a web page (with an Origin header) are refused"));
     }
-    if let Some(host) = request.headers().get(header::HOST) {
+    if let Some(host) = headers.get(header::HOST) {
         let host = Authority::try_from(host.as_bytes()).ok().and_then(|host| host.host().parse().ok());
         match host {
             Some(Host::Ip(_)) => {}
@@ -55,28 +55,31 @@ pub(super) async fn refuse_strangers(
             _ => return Err(forbidden("the Host header is neither an address nor a name of this node")),
         }
     }
+    Ok(())
+}
+
+/// Lets in anything on the tailnet but a browser.
+pub(super) async fn on_tailnet(
+    State(server): State<Server>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    refuse_strangers(&server, part::<Arc<Connection>>(&request), request.headers()).await?;
     Ok(next.run(request).await)
 }
 
-pub(super) async fn identify(
+/// Lets in a caller whom WhoIs identifies and the access policy admits.
+pub(super) async fn admit(
     State(server): State<Server>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let connection = part::<Arc<Connection>>(&request).clone();
+    let connection = part::<Arc<Connection>>(&request);
+    refuse_strangers(&server, connection, request.headers()).await?;
     let caller = server.identities.caller(connection.address, &connection.caller).await?;
-    request.extensions_mut().insert(caller);
-    Ok(next.run(request).await)
-}
-
-pub(super) async fn authorize(
-    State(server): State<Server>,
-    mut request: Request,
-    next: Next,
-) -> Result<Response, Refusal> {
-    let (caller, config) = (part::<Arc<Caller>>(&request).clone(), server.app.config());
+    let config = server.app.config();
     if let Err(refused) = access::admit(&config, &caller.peer) {
-        server.note_refusal(&caller.peer, &refused).await;
+        Box::pin(server.note_refusal(&caller.peer, &refused)).await;
         return Err(Code::Forbidden.because(refused.explain(&caller.peer)).into());
     }
     request.extensions_mut().insert(Admitted { caller, config });

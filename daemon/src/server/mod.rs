@@ -14,7 +14,6 @@ use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use tailpost_mailbox::Code;
-use tower::ServiceBuilder;
 
 pub(crate) use self::connection::accept;
 pub(crate) use self::identity::Identities;
@@ -45,19 +44,14 @@ impl Server {
     }
 
     pub fn router(&self) -> Router {
-        let admitted = ServiceBuilder::new()
-            .layer(from_fn_with_state(self.clone(), layers::identify))
-            .layer(from_fn_with_state(self.clone(), layers::authorize));
-
         Router::new()
             .route("/msg", post(mail::message).layer(from_fn(limits::one_message)))
             .route("/v1/batch", post(mail::batch).layer(from_fn(limits::batch)))
             .route("/info", get(about::info))
             .fallback(async || Refusal::from(Code::NotFound.because("not found")))
             .method_not_allowed_fallback(async || Refusal::from(Code::NotFound.because("not found")))
-            .layer(admitted)
-            .route("/health", get(about::health))
-            .layer(from_fn_with_state(self.clone(), layers::refuse_strangers))
+            .layer(from_fn_with_state(self.clone(), layers::admit))
+            .route("/health", get(about::health).layer(from_fn_with_state(self.clone(), layers::on_tailnet)))
             .with_state(self.clone())
     }
 }

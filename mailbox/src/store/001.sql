@@ -15,9 +15,7 @@ CREATE TABLE origins (
 CREATE TABLE messages (
     seq INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
-    agent TEXT NOT NULL, -- '' when none was named and there was no default
-    state TEXT NOT NULL,
-    wake TEXT NOT NULL,
+    lane INTEGER NOT NULL,
     wake_reason TEXT, -- NULL for "as requested"
     wake_rule TEXT,
     agent_status TEXT NOT NULL,
@@ -28,15 +26,17 @@ CREATE TABLE messages (
 ) STRICT;
 
 -- Every listing merges lanes of this one index. A second index would cost each commit another page.
-CREATE INDEX messages_by_lane ON messages (agent, state, wake);
+CREATE INDEX messages_by_lane ON messages (lane);
 
+-- The messages of one agent, in one state, at one wake level.
 CREATE TABLE lanes (
-    agent TEXT NOT NULL,
+    id INTEGER PRIMARY KEY,
+    agent TEXT NOT NULL, -- '' when none was named and there was no default
     state TEXT NOT NULL,
     wake TEXT NOT NULL,
     count INTEGER NOT NULL,
-    PRIMARY KEY (agent, state, wake)
-) WITHOUT ROWID, STRICT;
+    UNIQUE (agent, state, wake)
+) STRICT;
 
 -- Bytes of pending mail, for the quota.
 CREATE TABLE backlogs (sender TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID, STRICT;

@@ -62,6 +62,11 @@ impl Store {
         connection
             .execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")?;
         schema::prepare(&connection, home, role)?;
+        if role == Bell::Daemon {
+            // Each checkpoint costs two more fsyncs, so a busy writer takes them 32 MiB apart.
+            connection
+                .execute_batch("PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 67108864")?;
+        }
         let bell = home::private().open(home.bell(role))?;
         Ok(Self { connection, home: home.clone(), gate, bell })
     }

@@ -2,38 +2,55 @@
 
 use std::collections::BTreeMap;
 
-use tailpost_config::WakeLevel;
+use tailpost_config::{AgentName, WakeLevel};
 
 use crate::inbox::State;
 use crate::{Origin, Result, Tx};
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// Changes to the number of messages in each of an agent's lanes.
-    lanes: BTreeMap<String, BTreeMap<(State, WakeLevel), i64>>,
+    lanes: Vec<Lane>,
     /// Each sender's pending bytes, as they now stand.
     backlogs: BTreeMap<String, i64>,
     /// The origin that was used last: its identity, its receiver and its row.
     origin: Option<(String, String, i64)>,
 }
 
+/// A lane that this transaction has used, and how its count has changed.
+struct Lane {
+    agent: Option<AgentName>,
+    state: State,
+    wake: WakeLevel,
+    row: i64,
+    change: i64,
+}
+
 impl Tx<'_> {
-    /// Counts a message of `bytes` into (`sign` 1) or out of (`sign` -1) a lane.
-    pub(crate) fn count(
+    /// The row that stands for a lane, made if it is new.
+    pub(crate) fn lane_row(
         &mut self,
-        sender: &str,
-        lane: (&str, State, WakeLevel),
-        bytes: usize,
-        sign: i64,
-    ) -> Result<()> {
-        let (agent, state, wake) = lane;
-        let lanes = &mut self.tally.lanes;
-        let lanes = match lanes.get_mut(agent) {
-            Some(known) => known,
-            None => lanes.entry(agent.into()).or_default(),
+        agent: Option<&AgentName>,
+        state: State,
+        wake: WakeLevel,
+    ) -> Result<i64> {
+        let is_it = |lane: &&Lane| (lane.state, lane.wake) == (state, wake) && lane.agent.as_ref() == agent;
+        if let Some(lane) = self.tally.lanes.iter().find(is_it) {
+            return Ok(lane.row);
+        }
+        let key = (agent.map_or("", AgentName::as_str), <&str>::from(state), <&str>::from(wake));
+        let sql = "SELECT id FROM lanes WHERE (agent, state, wake) = (?1, ?2, ?3)";
+        let row = match self.one(sql, key, |row| row.get(0))? {
+            Some(row) => row,
+            None => self.add_shared_row("INSERT INTO lanes VALUES (NULL, ?1, ?2, ?3, 0)", key)?,
         };
-        *lanes.entry((state, wake)).or_default() += sign;
-        if state.is_pending() {
+        Ok(self.tally.lanes.push_mut(Lane { agent: agent.cloned(), state, wake, row, change: 0 }).row)
+    }
+
+    /// Counts a message of `bytes` into (`sign` 1) or out of (`sign` -1) a lane from [`Self::lane_row`].
+    pub(crate) fn count(&mut self, sender: &str, lane: i64, bytes: usize, sign: i64) -> Result<()> {
+        let Some(lane) = self.tally.lanes.iter_mut().find(|used| used.row == lane) else { return Ok(()) };
+        lane.change += sign;
+        if lane.state.is_pending() {
             self.backlog(sender)?;
             if let Some(total) = self.tally.backlogs.get_mut(sender) {
                 *total += sign * i64::try_from(bytes).unwrap_or(0);
@@ -64,31 +81,28 @@ impl Tx<'_> {
         }
         let (json, receiver) = (&origin.json, &origin.receiver);
         let sql = "SELECT id FROM origins WHERE identity = ?1 AND receiver = ?2";
-        let row = if let Some(row) = self.one(sql, (json, receiver), |row| row.get(0))? {
-            row
-        } else {
-            self.run("INSERT INTO origins VALUES (NULL, ?1, ?2, ?3)", (&origin.key, json, receiver))?;
-            self.harmless += 1;
-            self.last_row()
+        let row = match self.one(sql, (json, receiver), |row| row.get(0))? {
+            Some(row) => row,
+            None => self.add_shared_row(
+                "INSERT INTO origins VALUES (NULL, ?1, ?2, ?3)",
+                (&origin.key, json, receiver),
+            )?,
         };
         self.tally.origin = Some((json.clone(), receiver.clone(), row));
         Ok(row)
     }
 
+    /// Such a row is harmless if the message that it was made for is then refused.
+    fn add_shared_row(&mut self, sql: &str, params: impl rusqlite::Params) -> Result<i64> {
+        self.harmless += self.run(sql, params)? as u64;
+        Ok(self.last_row())
+    }
+
     /// Writes the totals. A query over `lanes` in the same transaction needs this first.
     pub(crate) fn flush(&mut self) -> Result<()> {
         let Tally { lanes, backlogs, .. } = std::mem::take(&mut self.tally);
-        for (agent, lanes) in lanes {
-            for ((state, wake), change) in lanes {
-                let lane = (&agent, <&str>::from(state), <&str>::from(wake));
-                self.run(
-                    "INSERT INTO lanes VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET count = count + ?4",
-                    (lane.0, lane.1, lane.2, change),
-                )?;
-                if change <= 0 {
-                    self.run("DELETE FROM lanes WHERE (agent, state, wake, count) = (?1, ?2, ?3, 0)", lane)?;
-                }
-            }
+        for lane in lanes.iter().filter(|lane| lane.change != 0) {
+            self.run("UPDATE lanes SET count = count + ?2 WHERE id = ?1", (lane.row, lane.change))?;
         }
         for backlog in backlogs {
             self.run(

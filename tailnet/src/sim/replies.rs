@@ -79,11 +79,13 @@ pub(super) fn status(state: &State, me: &SimNode, with_peers: bool) -> Value {
     })
 }
 
-/// The bus's first line, or the one that follows a change.
-pub(super) fn notification(me: &SimNode, first: bool) -> Value {
+/// The bus's first line, or the one that follows a change. Clients take that as a doorbell only.
+pub(super) fn notification(state: &State, me: &SimNode, first: bool) -> Value {
     if first {
         json!({"Version": "simulated", "State": if me.state == "Running" { 6 } else { 2 }})
     } else {
-        json!({"Version": "simulated", "SelfChange": full_node(me)})
+        let peers: Vec<_> =
+            state.nodes.values().filter(|node| node.id != me.id).take(1).map(full_node).collect();
+        json!({"Version": "simulated", "PeersChanged": peers})
     }
 }

@@ -138,7 +138,10 @@ async fn bus(State(me): State<Tailscaled>) -> Response {
         if !first {
             changed.changed().await.ok()?;
         }
-        let line = replies::notification(me.net.state().nodes.get(&me.key)?, first);
+        let line = {
+            let state = me.net.state();
+            replies::notification(&state, state.nodes.get(&me.key)?, first)
+        };
         Some((Ok::<_, Infallible>(format!("{line}\n")), (changed, me, false)))
     });
     ([("content-type", "application/json")], Body::from_stream(lines)).into_response()

@@ -1,0 +1,82 @@
+//! Durable accepts a second.
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+use tailpost_config::Time;
+use tailpost_mailbox::MessageId;
+
+use crate::TEXT_BYTES;
+use crate::load::{Server, drive, is_http_success};
+use crate::report::Goal::{AtLeast, AtMost};
+use crate::report::{RUNS, compare, in_turn};
+use crate::support::{Machine, merged};
+use crate::valkey::Valkey;
+
+/// A daemon, and a peer that writes to it directly.
+pub struct Tailpost {
+    pub sender: Machine,
+    pub receiver: Machine,
+    /// An envelope, from just after its id.
+    rest: String,
+}
+
+impl Tailpost {
+    pub fn start(config: &Value, extra: &Value) -> Self {
+        let world = crate::world();
+        let config = merged(json!({"max_pending_bytes": 1u64 << 40}), config);
+        let (sender, receiver) = (world.node("sender", |_| {}), world.daemon("receiver", &config));
+        let mut envelope =
+            sender.envelope(&receiver, &merged(json!({"text": "x".repeat(TEXT_BYTES)}), extra));
+        envelope.as_object_mut().unwrap().remove("id");
+        Self { rest: format!("\",{}\n", &envelope.to_string()[1..]), sender, receiver }
+    }
+}
+
+impl Server for Tailpost {
+    fn connect(&self) -> std::net::TcpStream {
+        self.sender.connect(&self.receiver).0.into_inner()
+    }
+
+    fn request(&self, count: usize, bytes: &mut Vec<u8>) {
+        let (path, kind) = if count == 1 { ("/msg", "json") } else { ("/v1/batch", "x-ndjson") };
+        let now = Time::now();
+        let length = count * (27 + self.rest.len());
+        write!(bytes, "POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/{kind}\r\n")
+            .unwrap();
+        write!(bytes, "Content-Length: {length}\r\n\r\n").unwrap();
+        for _ in 0..count {
+            // Ids as `tailpost send` makes them.
+            for part in ["{\"id\":\"", MessageId::new(now).as_str(), &self.rest] {
+                bytes.extend(part.as_bytes());
+            }
+        }
+    }
+
+    fn is_answered(&self, _: usize, bytes: &[u8]) -> bool {
+        is_http_success(bytes)
+    }
+
+    fn stored(&self) -> usize {
+        let store = rusqlite::Connection::open(self.receiver.home.join("state/tailpost.db")).unwrap();
+        store.query_row("SELECT count(*) FROM messages", [], |row| row.get::<_, u32>(0)).unwrap() as usize
+    }
+}
+
+pub fn run() {
+    let tailpost = || Tailpost::start(&json!({}), &json!({}));
+    let rate = |server: &dyn Server, senders, count| drive(server, senders, count).per_second;
+
+    let [ours, valkey] =
+        in_turn(RUNS, [&mut || rate(&tailpost(), 64, 1), &mut || rate(&Valkey::start(), 64, 1)]);
+    compare("/msg, 64 senders, a second", ours, ("Valkey", valkey), AtLeast(0.8));
+
+    let [ours, valkey] =
+        in_turn(RUNS, [&mut || rate(&tailpost(), 4, 1000), &mut || rate(&Valkey::start(), 4, 1000)]);
+    compare("/v1/batch, 4 senders, a second", ours, ("Valkey, pipelined", valkey), AtLeast(1.3));
+
+    let p50 = |server: &dyn Server| drive(server, 1, 1).p50_millis;
+    let [ours, valkey] = in_turn(RUNS, [&mut || p50(&tailpost()), &mut || p50(&Valkey::start())]);
+    compare("/msg, 1 sender, p50 ms", ours, ("Valkey", valkey), AtMost(1.5));
+    compare("/msg, 1 sender, a second", 1000.0 / ours, ("Valkey", 1000.0 / valkey), AtLeast(0.67));
+}

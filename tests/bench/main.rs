@@ -1,0 +1,40 @@
+//! `cargo bench --bench speed [NAME...]`: tailpost beside other programs, on one disk, in one run.
+//!
+//! Only ratios carry over from one machine to another. docs/performance.md gives the method.
+
+// The tests use the parts of this that the benchmark does not.
+#[expect(dead_code)]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod accepts;
+mod backlog;
+mod load;
+mod report;
+mod valkey;
+
+use support::World;
+
+/// Every message's text is this long.
+const TEXT_BYTES: usize = 256;
+
+const MEASURES: &[(&str, fn())] = &[("accepts", accepts::run), ("backlog", backlog::run)];
+
+/// A world on the project's own disk, since the system's temporary folder may be in memory.
+fn world() -> World {
+    World::within(
+        std::env::var_os("TAILPOST_BENCH_DIR").unwrap_or(env!("CARGO_TARGET_TMPDIR").into()).as_ref(),
+    )
+}
+
+fn main() {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
+    let names: Vec<&str> = MEASURES.iter().map(|(name, _)| *name).collect();
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the measures are {names:?}");
+    for (name, run) in
+        MEASURES.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|c| c == name))
+    {
+        report::heading(name);
+        run();
+    }
+}

@@ -1,0 +1,45 @@
+//! Black-box tests: the real binary, real sockets, and a simulated tailnet.
+#![cfg(unix)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod bad_input;
+mod config;
+mod crashes;
+mod daemon;
+mod mail;
+mod outbox;
+mod simulator;
+mod vectors;
+mod waking;
+mod yobiru;
+
+/// Checks that a text has some words in it, and shows the text if not.
+#[track_caller]
+fn assert_has(text: impl std::fmt::Display, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "expected {words:?} in:\n{text}");
+}
+
+/// The folder of recorded vectors, which is not part of this project. Tests that need it pass without it.
+fn vectors_folder() -> Option<std::path::PathBuf> {
+    std::env::var_os("TAILPOST_VECTORS").map(Into::into)
+}
+
+fn read_json(path: &std::path::Path) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// Compares output with an inline snapshot, with ids, times and temporary paths masked.
+macro_rules! assert_output {
+    ($text:expr, @$snapshot:literal) => {
+        insta::with_settings!({filters => vec![
+            (r"\b[0-9a-z]{20}\b", "[id]"),
+            (r"(\d{4}-)?\d\d-\d\d \d\d:\d\d(:\d\d)?", "[time]"),
+            (r"/\S*/tp\w{6}/", "[tmp]/"),
+        ]}, { insta::assert_snapshot!($text, @$snapshot) })
+    };
+}
+pub(crate) use assert_output;
