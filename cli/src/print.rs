@@ -89,6 +89,18 @@ impl Printer {
         }
     }
 
+    /// A result that a script may be reading: as it is, unless a terminal would obey some of it.
+    pub fn verbatim(&mut self, body: &str) {
+        if body.contains(|c| text::is_active(c) && !"\n\t".contains(c)) {
+            body.lines().for_each(|line| self.line(line.replace('\t', "    ")));
+        } else {
+            self.write(format_args!(
+                "{body}{}",
+                if body.ends_with('\n') || body.is_empty() { "" } else { "\n" }
+            ));
+        }
+    }
+
     pub fn flush(&mut self) {
         self.broken = self.broken.take().or_else(|| self.stdout.flush().err());
     }

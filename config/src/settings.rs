@@ -68,6 +68,8 @@ pub struct Config {
     pub max_msg_bytes: usize,
     /// The most bytes of files in one message.
     pub max_fetch_bytes: u64,
+    /// How many bytes of a message's files the daemon fetches by itself when it arrives.
+    pub prefetch_bytes: u64,
     /// The most bytes of pending mail from one sender.
     pub max_pending_bytes: u64,
     /// Bytes of disk to keep free. New mail is refused below this.
@@ -98,6 +100,7 @@ impl Default for Config {
             outbox_ttl_hours: 24.0,
             max_msg_bytes: 256 << 10,
             max_fetch_bytes: 1 << 30,
+            prefetch_bytes: 64 << 20,
             max_pending_bytes: 1 << 30,
             min_free_bytes: 256 << 20,
         }

@@ -8,6 +8,7 @@ use tailpost_mailbox::store::Effects;
 use tailpost_mailbox::{Db, Home, Result, Store, Tx};
 use tailpost_tailnet::LocalApi;
 use tokio::sync::{Notify, broadcast, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::bell::Watcher;
 use crate::health::Health;
@@ -36,6 +37,10 @@ pub(crate) struct Signals {
     pub changed: watch::Sender<()>,
     pub outbox: Notify,
     pub wakes: Notify,
+    pub files: Notify,
+    pub requests: watch::Sender<()>,
+    /// The daemon is stopping.
+    pub stop: CancellationToken,
     /// The config file may have changed.
     pub config: watch::Sender<()>,
     /// Tailscale reports a node back, or at a new address. `None` is all of them.
@@ -48,7 +53,12 @@ pub(crate) struct Signals {
 impl Signals {
     pub fn committed(&self, effects: Effects) {
         self.changed.send_replace(());
-        for (happened, task) in [(effects.outbox, &self.outbox), (effects.wakes, &self.wakes)] {
+        if effects.requests {
+            self.requests.send_replace(());
+        }
+        for (happened, task) in
+            [(effects.outbox, &self.outbox), (effects.wakes, &self.wakes), (effects.files, &self.files)]
+        {
             if happened {
                 task.notify_one();
             }
@@ -57,7 +67,7 @@ impl Signals {
 
     /// Another process has committed, and nobody knows what.
     pub fn stir_all(&self) {
-        self.committed(Effects { outbox: true, wakes: true });
+        self.committed(Effects::ALL);
         self.config.send_replace(());
     }
 }
@@ -81,6 +91,9 @@ impl App {
             changed: watch::Sender::new(()),
             outbox: Notify::new(),
             wakes: Notify::new(),
+            files: Notify::new(),
+            requests: watch::Sender::new(()),
+            stop: CancellationToken::new(),
             config: watch::Sender::new(()),
             returned: broadcast::Sender::new(256),
             called: broadcast::Sender::new(256),

@@ -4,9 +4,11 @@ mod app;
 mod bell;
 mod courier;
 mod directory;
+mod files;
 mod health;
 mod link;
 pub mod ops;
+mod poller;
 mod process;
 mod secret;
 pub mod serve;
@@ -17,6 +19,7 @@ mod writer;
 
 pub use app::App;
 pub use bell::Changes;
+pub use files::Fetched;
 pub use link::{AgentInfo, Info};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

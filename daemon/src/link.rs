@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tailpost_config::{AgentName, Host, NodeId, text};
 use tailpost_mailbox::outbox::Addressing;
+use tailpost_mailbox::{Code, Origin, Sender};
 use tailpost_tailnet::{DialError, Me, Node, root_cause};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -21,7 +22,7 @@ use crate::App;
 
 /// How long a connection may take to open, and a request to be answered.
 pub(crate) const CONNECT: Duration = Duration::from_secs(10);
-const ANSWER: Duration = Duration::from_secs(20);
+pub(crate) const ANSWER: Duration = Duration::from_secs(20);
 /// The slowest link that still counts as working, in bytes a second.
 pub(crate) const SLOWEST: usize = 16 << 10;
 const LARGEST_ANSWER: usize = 2 << 20;
@@ -128,8 +129,10 @@ impl Link {
 
     /// Opens a connection unless one is open, and names its two ends. Safe to drop.
     pub async fn connect(&mut self) -> Result<Addressing, Failure> {
+        let from_port = self.app.config().port.get();
         let open = self.ready().await?;
         Ok(Addressing {
+            from_port,
             from_name: open.me.node.name(),
             from_stable: open.me.node.id.stable_name(),
             to_name: open.peer.name(),
@@ -137,6 +140,17 @@ impl Link {
             capabilities: Vec::new(),
             refusal: None,
         })
+    }
+
+    /// Who is at the other end of the last connection, as WhoIs has it now.
+    pub async fn origin(&self) -> tailpost_mailbox::Result<Origin> {
+        let Open { me, peer, .. } =
+            self.open.as_ref().ok_or_else(|| Code::Unreachable.because(Failure::Gone))?;
+        Ok(Origin::new(
+            Sender::Peer(self.app.whois(me, peer).await?),
+            me.node.name(),
+            me.node.id.stable_name(),
+        ))
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Answer, Failure> {

@@ -46,6 +46,14 @@ pub enum Code {
     /// tailscaled is on another tailnet than the rules were written for.
     TailnetChanged,
     WakeFailed,
+    /// A file is not what its message says, or something else has its name.
+    BadFile,
+    /// A request ended otherwise than `completed`.
+    NotCompleted,
+    /// A request's deadline has passed, and its outcome is unknown.
+    TimedOut,
+    /// A request certainly did not arrive.
+    NeverRan,
     DaemonRunning,
     PortTaken,
     StoreTooNew,
@@ -102,7 +110,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-fn disk_full(cause: impl fmt::Display) -> Error {
+pub(crate) fn disk_full(cause: impl fmt::Display) -> Error {
     Code::DiskFull.because(cause).hint("free some space on the disk that holds tailpost's home")
 }
 

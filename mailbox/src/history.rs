@@ -16,6 +16,8 @@ pub enum Event {
     /// Someone put it back in the outbox.
     Retried,
     Wake,
+    /// The daemon failed to fetch its files.
+    Download,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

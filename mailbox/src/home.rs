@@ -74,14 +74,24 @@ impl Home {
         self.0.join("inbox").join(format!("{}.json", id.file_stem()))
     }
 
+    /// Holds a message's `files`, and those that are only partly here.
+    pub fn message_dir(&self, id: &MessageId) -> PathBuf {
+        self.0.join("inbox").join(id.file_stem())
+    }
+
+    /// Holds one folder for each snapshot of sent files.
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("outbox")
+    }
+
+    /// Holds one folder for each pull request whose files are being uploaded.
+    pub fn uploads(&self) -> PathBuf {
+        self.0.join("uploads")
+    }
+
     /// Takes a named lock, unless another holder has it. It ends with its holder, however that dies.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
-        let file = self.lock_file(name)?;
-        match FileExt::try_lock_exclusive(file.file()) {
-            Ok(()) => Ok(Some(Lock(file))),
-            Err(error) if error.raw_os_error() == fs2::lock_contended_error().raw_os_error() => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        Lock::try_on(self.lock_file(name)?)
     }
 
     /// Waits for a named lock.
@@ -124,10 +134,34 @@ impl Home {
     pub fn free_bytes(&self) -> io::Result<u64> {
         fs2::available_space(&self.0)
     }
+
+    /// Refuses a file that would leave less than `reserve` bytes free.
+    pub fn check_space(&self, adding: u64, reserve: u64) -> Result<()> {
+        room_left(self.free_bytes()?, adding, reserve).map(drop)
+    }
+}
+
+pub(crate) fn room_left(free: u64, adding: u64, reserve: u64) -> Result<u64> {
+    free.checked_sub(adding).filter(|left| *left >= reserve).ok_or_else(|| {
+        crate::error::disk_full(format!(
+            "the disk is nearly full (min_free_bytes keeps {reserve} bytes free)"
+        ))
+    })
 }
 
 /// Held until it is dropped.
 pub struct Lock(File);
+
+impl Lock {
+    /// Locks a file, unless another holder has it.
+    pub fn try_on(file: File) -> Result<Option<Self>> {
+        match FileExt::try_lock_exclusive(file.file()) {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(error) if error.raw_os_error() == fs2::lock_contended_error().raw_os_error() => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
 
 impl Drop for Lock {
     fn drop(&mut self) {

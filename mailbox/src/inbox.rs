@@ -32,6 +32,8 @@ pub enum State {
     Done,
     /// Its wake level is `none`.
     Archived,
+    /// Not work, and never listed: a response to one of our requests.
+    Response,
 }
 
 impl State {
@@ -61,13 +63,16 @@ pub struct Message {
     pub wake_rule: Option<String>,
     pub wake_delivery: Option<Wake>,
     pub acked_at: Option<Time>,
+    /// It has files, and all of them are here and verified.
+    pub files_fetched: bool,
 }
 
 const SELECT: &str =
     "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, l.agent, m.agent_status,
-        l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error
+        l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error,
+        d.fetched
     FROM messages m CROSS JOIN lanes l ON l.id = m.lane CROSS JOIN origins o ON o.id = m.origin
-    LEFT JOIN wakes w ON w.seq = m.seq";
+    LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq";
 
 impl Message {
     fn read(row: &Row<'_>) -> Result<Self> {
@@ -85,12 +90,23 @@ impl Message {
             wake_rule: row.get(10)?,
             acked_at: row.maybe_time(11)?,
             wake_delivery: Wake::read(row, 12)?,
+            files_fetched: row.count(17)? > 0,
             envelope,
         })
     }
 
     pub fn id(&self) -> &MessageId {
         &self.envelope.id
+    }
+
+    /// The sender as an address. A pull requester goes by its stable name.
+    pub fn sender_name(&self) -> String {
+        if self.envelope.is_pull() { self.sender.key() } else { self.sender.name() }
+    }
+
+    /// Whether it is a request whose deadline has passed.
+    pub fn is_past_deadline(&self, now: Time) -> bool {
+        self.envelope.deadline().is_some_and(|deadline| now >= deadline)
     }
 
     /// The agent's name in the store, which is empty for nobody.
@@ -192,15 +208,6 @@ fn merge_lanes(order: &str) -> String {
 }
 
 impl Tx<'_> {
-    /// Consumes a message. Gives `false` if that had been done before.
-    pub fn ack(&mut self, message: &Message, now: Time) -> Result<bool> {
-        if message.state == State::Done {
-            return Ok(false);
-        }
-        self.move_to(message, State::Done, now)?;
-        Ok(true)
-    }
-
     /// The only place where a message changes state. `message` must have been read in this transaction.
     pub(crate) fn move_to(&mut self, message: &Message, state: State, now: Time) -> Result<()> {
         let acked_at = (state == State::Done).then_some(now.millis());

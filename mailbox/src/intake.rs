@@ -12,6 +12,17 @@ use crate::envelope::same_value;
 use crate::inbox::State;
 use crate::{Code, Envelope, Error, MessageId, Origin, Result, Tx};
 
+/// How a message came in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Door {
+    /// Its sender brought it.
+    Sent,
+    /// A response that we went and asked for.
+    Polled,
+    /// tailpost made it, as part of a change that must not fail for lack of room.
+    Own,
+}
+
 /// A message that has passed every check that needs no store.
 pub struct Arrival {
     pub(crate) origin: Arc<Origin>,
@@ -20,6 +31,7 @@ pub struct Arrival {
     pub(crate) to: Recipient,
     wake: Decision,
     rule: Option<String>,
+    pub(crate) door: Door,
 }
 
 /// What a sender is told about waking.
@@ -36,7 +48,14 @@ pub struct WakeReport {
 pub struct Accepted {
     pub id: MessageId,
     pub duplicate: bool,
-    pub wake: WakeReport,
+    /// `None` for a response.
+    pub wake: Option<WakeReport>,
+}
+
+impl Accepted {
+    pub(crate) fn quiet(id: MessageId) -> Self {
+        Self { id, duplicate: false, wake: None }
+    }
 }
 
 pub fn too_large(config: &Config) -> Error {
@@ -56,26 +75,77 @@ impl Arrival {
             return Err(too_large(config));
         }
         let (envelope, json) = Envelope::parse(bytes)?;
-        if !origin.is_sender(&envelope.from) {
-            let name = origin.sender.name();
-            return Err(Code::WrongSender.because(format!("'from' does not match tailscale identity {name}")));
+        // A response is checked against its request instead.
+        if envelope.response.is_none() {
+            if !origin.is_sender(&envelope.from) || (envelope.is_pull() && envelope.from != origin.key) {
+                return Err(wrong_sender(origin));
+            }
+            if !origin.is_receiver(&envelope.to) {
+                return Err(Code::Misdirected.because(format!("misdirected: I am {}", origin.receiver)));
+            }
         }
-        if !origin.is_receiver(&envelope.to) {
-            return Err(Code::Misdirected.because(format!("misdirected: I am {}", origin.receiver)));
-        }
-        let to = Recipient::find(config, envelope.agent_name());
-        if let Some(peer) = origin.sender.peer() {
-            access::accept(config, peer, to.agent.as_ref()).map_err(|refused| {
-                Code::Forbidden.because(refused.explain(peer)).details(serde_json::json!({"agent": to.agent}))
+        let arrival = Self::judged(config, origin, cap, envelope, json, now);
+        if let Some(peer) = origin.sender.peer().filter(|_| arrival.envelope.response.is_none()) {
+            let agent = arrival.to.agent.as_ref();
+            access::accept(config, peer, agent).map_err(|refused| {
+                Code::Forbidden.because(refused.explain(peer)).details(serde_json::json!({"agent": agent}))
             })?;
         }
-        let wake = Decision::new(config, cap, &to, envelope.wake.unwrap_or_default(), now);
-        Ok(Self { origin: origin.clone(), envelope, json, to, wake, rule: cap.rule.map(ToString::to_string) })
+        Ok(arrival)
     }
 
     /// A message from this machine, which has no peer cap.
     pub fn local(config: &Config, envelope: &Envelope, now: Time) -> Result<Self> {
         Self::new(config, &Arc::new(Origin::local()), PeerCap::UNCAPPED, envelope.to_json().as_bytes(), now)
+    }
+
+    /// A response that a poll of `origin` brought.
+    pub fn polled(origin: Origin, json: &str, config: &Config, now: Time) -> Result<Self> {
+        let (envelope, json) = Envelope::parse(json.as_bytes())?;
+        if envelope.response.is_none() {
+            return Err(Code::BadEnvelope.because("the peer's latest response is not a response"));
+        }
+        Ok(Self {
+            door: Door::Polled,
+            ..Self::judged(config, &Arc::new(origin), PeerCap::UNCAPPED, envelope, json, now)
+        })
+    }
+
+    /// A notice or a local response, which tailpost itself has made.
+    pub(crate) fn own(config: &Config, envelope: &Envelope, now: Time) -> Self {
+        let origin = Arc::new(Origin::local());
+        Self {
+            door: Door::Own,
+            ..Self::judged(config, &origin, PeerCap::UNCAPPED, envelope.clone(), envelope.to_json(), now)
+        }
+    }
+
+    pub(crate) fn judged(
+        config: &Config,
+        origin: &Arc<Origin>,
+        cap: PeerCap<'_>,
+        envelope: Envelope,
+        json: String,
+        now: Time,
+    ) -> Self {
+        let to = Recipient::find(config, envelope.agent_name());
+        let mut wake = Decision::new(config, cap, &to, envelope.wake.unwrap_or_default(), now);
+        if envelope.deadline().is_some_and(|deadline| now >= deadline) {
+            wake.lower(WakeLevel::Batch, || "the request is overdue".into());
+        }
+        Self {
+            origin: origin.clone(),
+            envelope,
+            json,
+            to,
+            wake,
+            rule: cap.rule.map(ToString::to_string),
+            door: Door::Sent,
+        }
+    }
+
+    pub fn id(&self) -> &MessageId {
+        &self.envelope.id
     }
 
     pub(crate) fn agent(&self) -> &str {
@@ -94,8 +164,11 @@ impl Arrival {
 impl Tx<'_> {
     /// Stores a message, with the duty to wake its agent.
     pub fn accept(&mut self, config: &Config, arrival: &Arrival, now: Time) -> Result<Accepted> {
-        if let Err(no_room) = self.check_room(config, arrival) {
-            return self.repeat_of(arrival)?.ok_or(no_room);
+        if let Some(answering) = arrival.envelope.response {
+            return self.accept_response(config, arrival, answering, now);
+        }
+        if let Err(refusal) = self.check_room(config, arrival, now) {
+            return self.repeat_of(arrival)?.ok_or(refusal);
         }
         let mut wake = arrival.wake.clone();
         let agent = arrival.to.agent.as_ref();
@@ -119,9 +192,38 @@ impl Tx<'_> {
                 self.owe_wake(seq, arrival.agent(), adapter, config.wake_attempts.get(), now)?;
             }
         }
+        if arrival.envelope.is_pull() {
+            self.unstage(Some(arrival.id()), now)?;
+        }
+        if let Some(deadline) = arrival.envelope.deadline()
+            && let Some(refusal) = self.open_incoming(config, arrival, deadline, now)?
+        {
+            self.respond(config, &self.message_at(seq)?, &refusal, now)?;
+        }
         let no_adapter = wake.effective == WakeLevel::Now && adapter.is_none();
         let wake = WakeReport { effective: wake.effective, reason: wake.reason, no_adapter };
-        Ok(Accepted { id: arrival.envelope.id.clone(), duplicate: false, wake })
+        Ok(Accepted { id: arrival.envelope.id.clone(), duplicate: false, wake: Some(wake) })
+    }
+
+    /// Puts a few words of tailpost's own about the message `about` in an agent's inbox. They may wake it.
+    pub(crate) fn give_notice(
+        &mut self,
+        config: &Config,
+        agent: Option<String>,
+        about: &MessageId,
+        text: String,
+        now: Time,
+    ) -> Result<()> {
+        let (kind, reply_to) = (Some("notice".into()), Some(about.clone()));
+        let notice = Envelope {
+            kind,
+            text: Some(text),
+            reply_to,
+            wake: Some(WakeLevel::Now),
+            agent,
+            ..Envelope::new(now)
+        };
+        self.accept(config, &Arrival::own(config, &notice, now), now).map(drop)
     }
 
     /// Takes messages in order, and stops at the first that its sender should try again later.
@@ -149,7 +251,14 @@ impl Tx<'_> {
         Ok(results)
     }
 
-    fn check_room(&mut self, config: &Config, arrival: &Arrival) -> Result<()> {
+    fn check_room(&mut self, config: &Config, arrival: &Arrival, now: Time) -> Result<()> {
+        if arrival.door == Door::Own {
+            return Ok(());
+        }
+        if arrival.envelope.is_pull() {
+            self.check_staged(arrival, now)?;
+        }
+        crate::files::check_total(config, arrival.envelope.file_bytes())?;
         let size = arrival.json.len() as u64;
         if self.backlog(&arrival.origin.key)? + size > config.max_pending_bytes {
             let limit = config.max_pending_bytes;
@@ -188,6 +297,9 @@ impl Tx<'_> {
         }
         let seq = self.last_row();
         self.count(&arrival.origin.key, lane, arrival.json.len(), 1)?;
+        if arrival.envelope.file_count() > 0 {
+            self.expect_files(seq, &arrival.origin.key, now)?;
+        }
         Ok(Some(seq))
     }
 
@@ -197,10 +309,15 @@ impl Tx<'_> {
         if first.sender.key() != arrival.origin.key || !same_value(first.json.get(), &arrival.json) {
             return Err(conflict());
         }
-        Ok(Some(Accepted { wake: first.wake_report(), id: first.envelope.id, duplicate: true }))
+        let wake = first.envelope.response.is_none().then(|| first.wake_report());
+        Ok(Some(Accepted { wake, id: first.envelope.id, duplicate: true }))
     }
 }
 
-fn conflict() -> Error {
+pub(crate) fn wrong_sender(origin: &Origin) -> Error {
+    Code::WrongSender.because(format!("'from' does not match tailscale identity {}", origin.sender.name()))
+}
+
+pub(crate) fn conflict() -> Error {
     Code::Conflict.because("message ID conflicts with existing message")
 }

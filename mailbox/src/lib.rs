@@ -2,6 +2,7 @@
 
 pub mod envelope;
 mod error;
+pub mod files;
 pub mod history;
 pub mod home;
 mod id;
@@ -11,8 +12,10 @@ mod origin;
 pub mod outbox;
 pub mod peers;
 pub mod record;
+pub mod request;
 pub mod store;
 pub mod wakes;
+pub mod work;
 
 pub use envelope::Envelope;
 pub use error::{Code, Error, Result};

@@ -173,6 +173,9 @@ impl Tx<'_> {
             _ if message.state != State::Ready && !by_hand => {
                 (WakeState::Skipped, format!("it was already {}", message.state))
             }
+            _ if message.is_past_deadline(now) && !by_hand => {
+                (WakeState::Skipped, "the request was overdue".into())
+            }
             None => (WakeState::Failed, "the agent no longer has a wake adapter".into()),
             Some(adapter) => {
                 self.run(

@@ -24,7 +24,7 @@ pub fn queue(from: &Machine, to: &Machine, count: u32, shape: impl Fn(&mut Envel
             let mut envelope =
                 Envelope { text: Some(format!("{n:0TEXT_BYTES$}")), ..Envelope::new(Time::now()) };
             shape(&mut envelope);
-            tx.post(&Config::default(), &route, &envelope, Time::now()).map(drop)
+            tx.post(&Config::default(), &route, envelope.into(), Time::now()).map(drop)
         })
     };
     open_store(from).write(fill).unwrap();

@@ -1,8 +1,11 @@
 //! Arguments of the commands that send and read mail.
 
+use std::path::PathBuf;
+
 use clap::{Args, Subcommand};
 use tailpost_config::{AgentName, Dest, WakeLevel};
 use tailpost_mailbox::MessageId;
+use tailpost_mailbox::envelope::Transport;
 use tailpost_mailbox::outbox::Delivery;
 
 use super::message_text;
@@ -27,7 +30,7 @@ pub struct Message {
     /// How much to disturb the agent: none, batch or now. The receiver may lower it [default: batch]
     #[arg(long, value_name = "LEVEL")]
     pub wake: Option<WakeLevel>,
-    /// A label for the receiver's programs [default: text]
+    /// A label for the receiver's programs. `request` makes it a tracked request [default: text]
     #[arg(long)]
     pub kind: Option<String>,
     /// The agent that sends it [default: self_agent]
@@ -36,6 +39,18 @@ pub struct Message {
     /// The agent that it is for
     #[arg(long)]
     pub agent: Option<AgentName>,
+    #[command(flatten)]
+    pub files: Files,
+}
+
+#[derive(Args)]
+pub struct Files {
+    /// Attach a file, as it is now (repeats)
+    #[arg(long = "file", value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// How long the files stay on offer once delivered [default: outbox_ttl_hours]
+    #[arg(long, value_name = "HOURS")]
+    pub ttl_hours: Option<f64>,
 }
 
 #[derive(Args)]
@@ -50,6 +65,24 @@ pub struct Send {
     /// The id of the message that this follows
     #[arg(long, value_name = "ID", allow_hyphen_values = true)]
     pub reply_to: Option<MessageId>,
+    #[command(flatten, next_help_heading = "Requests")]
+    pub tracking: Tracking,
+}
+
+#[derive(Args)]
+pub struct Tracking {
+    /// Seconds until the request is overdue, at most a week [default: 900]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=604_800))]
+    pub timeout_seconds: Option<u32>,
+    /// push, or pull to have this machine open every connection [default: push]
+    #[arg(long)]
+    pub transport: Option<Transport>,
+    /// When the request ends, put a notice in the asking agent's inbox, which may wake it
+    #[arg(long)]
+    pub notify: bool,
+    /// Send the request as a plain message, untracked
+    #[arg(long, conflicts_with_all = ["timeout_seconds", "transport", "notify"])]
+    pub legacy_request: bool,
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 pub mod mail;
 pub mod policy;
+pub mod request;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -43,10 +44,15 @@ pub enum Command {
     Inbox(mail::Inbox),
     /// Show one received message
     Show(mail::Id),
+    /// Download a message's files, check them, and print their paths
+    Fetch(mail::Id),
     /// Mark messages as dealt with
     Ack(mail::Ids),
     /// List sent messages, or act on those that wait
     Outbox(mail::Outbox),
+    /// Ask for work, answer, and learn what became of it
+    #[command(subcommand)]
+    Request(request::Request),
     /// Show, change or explain who is admitted
     #[command(subcommand)]
     Policy(policy::Policy),

@@ -1,7 +1,8 @@
-//! `inbox`, `show`, `ack` and `wake`.
+//! `inbox`, `show`, `fetch`, `ack` and `wake`.
 
 use std::collections::HashMap;
 
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tailpost_config::text;
 use tailpost_daemon::App;
 use tailpost_daemon::ops::inbox::Limit;
@@ -46,7 +47,12 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
     let to = row.agent.map(|agent| format!(" -> @{agent}{doubt}")).unwrap_or_default();
     say!(out, "{unacked}{failed} {}  {}  {from}{to}", row.id, &local(row.received_at)[5..16]);
     let kind = if row.kind == "text" { String::new() } else { format!("[{}] ", row.kind) };
-    say!(out, "     {}", preview(&format!("{kind}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5));
+    let files = if row.files == 0 { String::new() } else { format!("({}) ", text::count(row.files, "file")) };
+    say!(
+        out,
+        "     {}",
+        preview(&format!("{kind}{files}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5)
+    );
 }
 
 pub fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
@@ -84,7 +90,27 @@ pub fn describe(out: &mut Printer, message: &Message) {
         ext.links.iter().for_each(|link| out.field("link", link));
         ext.payload.iter().for_each(|payload| out.field("payload", payload));
     }
+    envelope.deadline().into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
+    let whereabouts = if message.files_fetched { "here" } else { "not fetched" };
+    for file in envelope.attachments() {
+        out.field("file", format_args!("{} ({}, {whereabouts})", file.name, HumanBytes(file.size)));
+    }
     out.quote(envelope.text());
+}
+
+pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {
+    let message = app.message(id)?;
+    // It draws only on a terminal.
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}");
+    let bar = ProgressBar::new(message.envelope.file_bytes())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let fetched = app.fetch(&message, &|done| bar.set_position(done)).await;
+    bar.finish_and_clear();
+    for file in fetched? {
+        out.row(&file, |out, file| out.line(file.path.display()));
+    }
+    out.end_rows("This message has no files.");
+    Ok(())
 }
 
 pub async fn ack(app: &App, ids: Vec<String>, out: &mut Printer) -> Result<()> {

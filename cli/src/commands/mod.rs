@@ -7,6 +7,7 @@ mod inbox;
 mod machine;
 mod outbox;
 mod policy;
+mod request;
 mod send;
 
 use tailpost_daemon::App;
@@ -29,6 +30,8 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Reply(args) => send::reply(&app()?, args, out).await,
         Command::Inbox(args) => inbox::list(&app()?, args, out),
         Command::Show(args) => inbox::show(&app()?, &args.id, out),
+        Command::Fetch(args) => inbox::fetch(&app()?, &args.id, out).await,
+        Command::Request(args) => request::run(&app()?, args, out).await,
         Command::Ack(args) => inbox::ack(&app()?, args.ids, out).await,
         Command::Wake(args) => inbox::wake(&app()?, &args.id, out).await,
         Command::Outbox(args) => outbox::run(&app()?, args, out).await,

@@ -52,7 +52,7 @@ fn list_row(out: &mut Printer, row: &OutboxRow) {
     }
 }
 
-fn flushed(out: &mut Printer, line: &Flushed) {
+pub fn flushed(out: &mut Printer, line: &Flushed) {
     match &line.error {
         Some(error) => say!(out, "{}: {} still queued: {error}", line.to, line.queued),
         None => say!(out, "{}: {} left the queue", line.to, text::count(line.settled, "message")),

@@ -91,7 +91,7 @@ impl Courier {
         if parcels.is_empty() {
             return Ok(None);
         }
-        let Reply { verdicts, reached, asked_for } = exchange(&mut self.link, &parcels).await;
+        let Reply { verdicts, reached, asked_for } = exchange(&self.app, &mut self.link, &parcels).await;
         let set_back = verdicts.iter().any(|verdict| verdict.setback().is_some());
         for (parcel, _) in parcels.iter().zip(&verdicts).filter(|(_, v)| matches!(v, Verdict::Refused(_))) {
             tracing::warn!(peer = self.name, id = %parcel.id, "refused");

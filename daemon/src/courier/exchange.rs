@@ -29,7 +29,12 @@ struct Batch {
     results: Vec<Receipt>,
 }
 
-pub(super) async fn exchange(link: &mut Link, parcels: &[Parcel]) -> Reply {
+pub(super) async fn exchange(app: &crate::App, link: &mut Link, parcels: &[Parcel]) -> Reply {
+    if let [parcel @ Parcel { uploads: Some(uploads), .. }] = parcels
+        && let Err(stopped) = super::upload::stage(app, link, parcel, uploads).await
+    {
+        return stopped;
+    }
     let answer = if let [only] = parcels {
         link.post("/msg", "application/json", only.json.clone()).await
     } else {

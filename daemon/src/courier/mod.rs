@@ -2,6 +2,7 @@
 
 mod attempt;
 mod exchange;
+mod upload;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +22,9 @@ use crate::App;
 const LINGER: Duration = Duration::from_secs(5);
 /// The least time between a failure and the next attempt, however often a line is kicked.
 const BREATH: Duration = Duration::from_millis(50);
+
+/// A node shows as online just before it can answer. A WireGuard handshake lost then costs 5 s.
+const SETTLING: Duration = Duration::from_millis(400);
 
 /// The daemon's task: starts couriers, passes kicks on, and expires what has waited too long.
 pub(crate) async fn dispatch(app: App) -> Result<()> {
@@ -67,6 +71,7 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
             // Whatever was under way went to where the node used to be, and may hang for many seconds.
             () = returned.next() => {
                 courier.link.close();
+                sleep(SETTLING).await;
                 failures = 0;
                 continue;
             }
@@ -83,12 +88,15 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
                 failures += 1;
                 sleep(BREATH).await;
                 tokio::select! {
-                    () = sleep(backoff(failures, asked_for, rand::random())) => {}
-                    () = kick.notified() => {}
-                    () = returned.next() => failures = 0,
-                    // Two daemons that refuse each other must not take each other's calls as good news.
-                    () = called.next(), if !reached => failures = 0,
+                                   () = sleep(backoff(failures, asked_for, rand::random())) => {}
+                                   () = kick.notified() => {}
+                                   () = returned.next() => {
+                failures = 0;
+                sleep(SETTLING).await;
                 }
+                                   // Two daemons that refuse each other must not take each other's calls as good news.
+                                   () = called.next(), if !reached => failures = 0,
+                               }
             }
         }
     }
@@ -119,6 +127,12 @@ impl News {
     /// Safe to drop. Having missed some news counts as news.
     pub async fn next(&mut self) {
         while matches!(self.receiver.recv().await, Ok(Some(other)) if other != self.node) {}
+    }
+
+    /// Returns once a node that has come back can be dialled.
+    pub async fn settled(&mut self) {
+        self.next().await;
+        sleep(SETTLING).await;
     }
 
     fn skip_old(&mut self) {

@@ -52,6 +52,7 @@ impl App {
 
     /// Acks all of the messages, or none.
     pub async fn ack(&self, ids: Vec<String>) -> Result<Vec<Acked>> {
+        self.tick_requests().await?;
         self.change(move |tx, _, now| {
             let each = |id: &String| {
                 let message = tx.find_message(id)?;

@@ -7,5 +7,6 @@ pub mod outbox;
 pub mod peers;
 pub mod plan;
 pub mod policy;
+pub mod requests;
 pub mod send;
 pub mod wake_config;

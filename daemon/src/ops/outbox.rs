@@ -160,7 +160,9 @@ impl App {
             }
             Ok(())
         };
-        timeout(patience + CONNECT / 2, attempt).await.unwrap_or(Ok(()))
+        // An upload takes as long as it takes, and has its own watch for a stall.
+        let uploads = self.read(|db| db.has_upload_queued(line.id))?;
+        timeout(if uploads { Duration::MAX } else { patience + CONNECT / 2 }, attempt).await.unwrap_or(Ok(()))
     }
 
     /// With no daemon, nothing else would notice that an entry's time is up.

@@ -1,19 +1,24 @@
 //! Sending a message, and answering one.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
 use tailpost_config::{AgentName, Config, Dest, Place, Time, WakeLevel, text};
-use tailpost_mailbox::outbox::{Delivery, Entry, Route, Target};
+use tailpost_mailbox::envelope::{Asking, Transport};
+use tailpost_mailbox::files::{Attached, new_token};
+use tailpost_mailbox::outbox::{Delivery, Entry, Letter, Route, Target};
+use tailpost_mailbox::request::{RequestState, Responded, Submission};
 use tailpost_mailbox::{Code, Envelope, Error, MessageId, Result, Sender};
 use tailpost_tailnet::Node;
 
 use super::outbox::OutboxRow;
+use super::requests::Response;
 use crate::App;
 use crate::link::Failure;
 
 /// How long a send waits for its first attempt, and how long when that is unlikely to work.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
 const LITTLE_PATIENCE: Duration = Duration::from_millis(400);
 
 /// What is to be said, apart from whom to.
@@ -24,6 +29,29 @@ pub struct Draft {
     pub wake: Option<WakeLevel>,
     pub from_agent: Option<AgentName>,
     pub reply_to: Option<MessageId>,
+    pub files: Vec<PathBuf>,
+    pub ttl_hours: Option<f64>,
+    /// Makes it a tracked request.
+    pub tracking: Option<Tracking>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tracking {
+    pub timeout_seconds: u32,
+    pub transport: Transport,
+    pub notify: bool,
+}
+
+impl Tracking {
+    pub const DEFAULT: Self = Self { timeout_seconds: 900, transport: Transport::Push, notify: false };
+}
+
+/// A reply is a message, unless it completes a tracked request.
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Replied {
+    Sent(Box<Sent>),
+    Responded(Responded),
 }
 
 /// What became of one message by the time that `send` returned.
@@ -32,9 +60,20 @@ pub struct Sent {
     #[serde(flatten)]
     pub row: OutboxRow,
     pub replayed: bool,
+    pub files: Vec<String>,
+    #[serde(flatten)]
+    pub request: Option<Submitted>,
     /// What still needs a daemon on this machine, when none is running.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub needs_daemon: bool,
+}
+
+/// What `send` adds for a tracked request.
+#[derive(Debug, Serialize)]
+pub struct Submitted {
+    pub transport: Transport,
+    pub submission: Submission,
+    pub deadline: Time,
 }
 
 /// Fails if any of the messages was refused.
@@ -88,8 +127,30 @@ impl App {
         agent: Option<AgentName>,
         port: Option<u16>,
         mut draft: Draft,
-    ) -> Result<Sent> {
+    ) -> Result<Replied> {
         let (config, message) = (self.config(), self.read(|db| db.find_message(id))?);
+        if message.envelope.response.is_some() {
+            return Err(Code::WrongState
+                .because("a response is not answered")
+                .hint("send a new message or request"));
+        }
+        if message.envelope.request.is_some() {
+            let other_agent = draft.from_agent.is_some_and(|name| Some(name) != message.to.agent);
+            if agent.is_some()
+                || port.is_some()
+                || draft.kind.is_some()
+                || draft.wake.is_some()
+                || other_agent
+            {
+                return Err(Code::Usage
+                    .because("a request's result goes back the way that it came, and wakes nobody")
+                    .hint("leave out --agent, --as, --port, --kind and --wake"));
+            }
+            let Draft { text, files, ttl_hours, .. } = draft;
+            let response =
+                Response { state: RequestState::Completed, text, links: Vec::new(), files, ttl_hours };
+            return self.respond(message.id().as_str(), response).await.map(Replied::Responded);
+        }
         let route = match &message.sender {
             Sender::Local => Route::LOCAL,
             Sender::Peer(peer) => self.route_to(&peer.id, port)?,
@@ -97,7 +158,7 @@ impl App {
         draft.reply_to = Some(message.id().clone());
         draft.from_agent = draft.from_agent.or(message.to.agent.filter(|agent| config.knows(agent)));
         let agent = agent.map(|agent| agent.to_string()).or(message.envelope.from_agent);
-        Ok(self.post(vec![route], agent, draft).await?.remove(0))
+        Ok(Replied::Sent(Box::new(self.post(vec![route], agent, draft).await?.remove(0))))
     }
 
     pub(crate) async fn routes(&self, dest: &Dest) -> Result<Vec<Route>> {
@@ -137,15 +198,28 @@ impl App {
     }
 
     async fn post(&self, routes: Vec<Route>, agent: Option<String>, draft: Draft) -> Result<Vec<Sent>> {
-        let since = Time::now();
+        let snapshot = self.snapshot(&draft.files, draft.ttl_hours).await?;
+        let (files, since) = (snapshot.attached.clone(), Time::now());
         let entries = self
             .change(move |tx, config, now| {
                 let each = |route: &Route| {
-                    tx.post(config, route, &envelope(config, route, agent.clone(), &draft, now), now)
+                    let envelope = envelope(config, route, agent.clone(), &draft, now);
+                    // Uploaded files are not needed once the request is delivered.
+                    let ttl = |files: &Attached| if envelope.is_pull() { Duration::ZERO } else { files.ttl };
+                    let files =
+                        files.clone().map(|files| Attached { token: new_token(), ttl: ttl(&files), ..files });
+                    let notify = draft.tracking.is_some_and(|tracking| tracking.notify);
+                    tx.post(config, route, Letter { envelope, files, notify }, now)
                 };
                 routes.iter().map(each).collect::<Result<Vec<Entry>>>()
             })
             .await?;
+        for entry in
+            entries.iter().filter(|entry| entry.line.route == Route::LOCAL && entry.envelope.file_count() > 0)
+        {
+            // If this fails, `fetch` tries again and says why.
+            let _ = async { self.fetch(&self.message(entry.id().as_str())?, &|_| {}).await }.await;
+        }
         let mut waits = Vec::new();
         for entry in entries.iter().filter(|entry| entry.state == Delivery::Queued) {
             let hopeless = entry.line.failure.is_some() || self.is_offline(entry);
@@ -154,21 +228,31 @@ impl App {
         }
         // The messages are stored, so their ids must be printed whatever goes wrong from here on.
         futures_util::future::join_all(waits).await;
-        let no_daemon = !self.home.daemon_runs().unwrap_or(false);
-        let report = |entry: Entry| {
-            let mut entry = self.read(|db| db.entry(entry.id())).ok().flatten().unwrap_or(entry);
-            if entry.state == Delivery::Queued && entry.error.is_none() && self.is_offline(&entry) {
-                entry.error = Some(Failure::Offline.to_string());
-            }
-            let wakes_here = entry.line.route.target == Target::Local
-                && entry
-                    .wake
-                    .as_ref()
-                    .is_some_and(|wake| wake.effective == WakeLevel::Now && !wake.no_adapter);
-            let needs_daemon = no_daemon && (entry.state == Delivery::Queued || wakes_here);
-            Sent { row: self.outbox_row(entry), replayed: false, needs_daemon }
+        let latest = |entry: Entry| self.read(|db| db.entry(entry.id())).ok().flatten().unwrap_or(entry);
+        Ok(entries.into_iter().map(|entry| self.sent(latest(entry))).collect())
+    }
+
+    pub(super) fn sent(&self, mut entry: Entry) -> Sent {
+        let queued = entry.state == Delivery::Queued;
+        if queued && entry.error.is_none() && self.is_offline(&entry) {
+            entry.error = Some(Failure::Offline.to_string());
+        }
+        let envelope = &entry.envelope;
+        let wakes =
+            entry.wake.as_ref().is_some_and(|wake| wake.effective == WakeLevel::Now && !wake.no_adapter);
+        let has_duty = if entry.line.route == Route::LOCAL { wakes } else { !envelope.offered().is_empty() };
+        let submitted = |deadline| Submitted {
+            transport: envelope.transport(),
+            submission: entry.submission(),
+            deadline,
         };
-        Ok(entries.into_iter().map(report).collect())
+        Sent {
+            replayed: false,
+            files: envelope.attachments().into_iter().map(|file| file.name).collect(),
+            request: envelope.deadline().map(submitted),
+            needs_daemon: (queued || has_duty) && self.home.daemon_runs() == Ok(false),
+            row: self.outbox_row(entry),
+        }
     }
 
     fn is_offline(&self, entry: &Entry) -> bool {
@@ -182,8 +266,18 @@ fn envelope(config: &Config, route: &Route, agent: Option<String>, draft: &Draft
     let from_agent = draft.from_agent.clone().or_else(|| config.self_agent.clone());
     // On this machine a reply always has an inbox to go to.
     let from_agent = from_agent.or_else(|| (route.target == Target::Local).then(AgentName::operator));
+    let request = draft.tracking.map(|tracking| Asking {
+        timeout_seconds: tracking.timeout_seconds,
+        reply_port: config.port,
+        transport: (tracking.transport == Transport::Pull && route.target != Target::Local)
+            .then_some(Transport::Pull),
+        uploads: None,
+    });
     Envelope {
-        kind: Some(draft.kind.clone().unwrap_or_else(|| "text".into())),
+        kind: Some(
+            draft.kind.as_deref().unwrap_or(if request.is_some() { "request" } else { "text" }).into(),
+        ),
+        request,
         text: Some(draft.text.clone()),
         reply_to: draft.reply_to.clone(),
         wake: draft.wake,

@@ -11,12 +11,11 @@ use tailpost_mailbox::{Code, Home, Result};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::bell::BACKSTOP;
 use crate::server::Server;
-use crate::{App, courier, wake};
+use crate::{App, courier, files, poller, wake};
 
 /// How long requests and adapters that are under way may take after a stop signal.
 const GRACE: Duration = Duration::from_secs(5);
@@ -36,7 +35,7 @@ pub async fn run(home: Home) -> Result<()> {
     app.require_config()?;
     tracing::info!(version = crate::VERSION, home = %app.home.path().display(), "started");
 
-    let (server, stop, unfinished) = (Server::new(&app), CancellationToken::new(), TaskTracker::new());
+    let (server, stop, unfinished) = (Server::new(&app), app.signals.stop.clone(), TaskTracker::new());
     let me = watch::Sender::new(None);
     let mut tasks = Tasks { app: app.clone(), set: JoinSet::new() };
     let shared = (server.clone(), me.clone());
@@ -48,6 +47,9 @@ pub async fn run(home: Home) -> Result<()> {
     let shared = (unfinished.clone(), stop.clone());
     tasks.keep("wakes", move |app| shared.0.track_future(wake::dispatch(app, shared.1.clone())));
     tasks.keep("outbox", courier::dispatch);
+    tasks.keep("requests", poller::dispatch);
+    tasks.keep("files", files::prefetch);
+    tasks.keep("sweeper", files::sweeper);
     tasks.keep("backstop", backstop);
 
     let result = tokio::select! {

@@ -27,7 +27,7 @@ pub(super) async fn info(Extension(from): Extension<Admitted>) -> Response {
         product: Some("tailpost".into()),
         version: Some(VERSION.into()),
         node: from.caller.origin.receiver.clone(),
-        capabilities: vec![Addressing::TAILPOST.into()],
+        capabilities: [Addressing::REQUESTS, Addressing::PULL, Addressing::TAILPOST].map(String::from).into(),
         agents: agents.collect(),
         agents_total: names.len(),
         agents_truncated: names.len() > AGENTS_LISTED,

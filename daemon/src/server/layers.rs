@@ -69,20 +69,15 @@ pub(super) async fn on_tailnet(
 }
 
 /// Lets in a caller whom WhoIs identifies and the access policy admits.
-pub(super) async fn admit(
+pub(super) async fn admit<const INVITED: bool>(
     State(server): State<Server>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
     let connection = part::<Arc<Connection>>(&request);
     refuse_strangers(&server, connection, request.headers()).await?;
-    let caller = server.identities.caller(connection.address, &connection.caller).await?;
-    let config = server.app.config();
-    if let Err(refused) = access::admit(&config, &caller.peer) {
-        Box::pin(server.note_refusal(&caller.peer, &refused)).await;
-        return Err(Code::Forbidden.because(refused.explain(&caller.peer)).into());
-    }
-    request.extensions_mut().insert(Admitted { caller, config });
+    let admitted = server.admitted(connection, INVITED).await?;
+    request.extensions_mut().insert(admitted);
     Ok(next.run(request).await)
 }
 
@@ -91,6 +86,19 @@ pub(super) async fn admit(
 pub(super) struct RefusalLog(Mutex<HashMap<NodeId, Instant>>);
 
 impl Server {
+    /// `invited` waives `allow`, but not `deny`: a node that was sent a file may come for it.
+    pub(super) async fn admitted(&self, connection: &Connection, invited: bool) -> Result<Admitted, Refusal> {
+        let caller = self.identities.caller(connection.address, &connection.caller).await?;
+        let config = self.app.config();
+        match access::admit(&config, &caller.peer) {
+            Err(refused) if !(invited && refused == Refused::NotAllowed) => {
+                Box::pin(self.note_refusal(&caller.peer, &refused)).await;
+                Err(Code::Forbidden.because(refused.explain(&caller.peer)).into())
+            }
+            _ => Ok(Admitted { caller, config }),
+        }
+    }
+
     /// Keeps a refusal for `policy show`.
     pub(super) async fn note_refusal(&self, peer: &Principal, refused: &Refused) {
         {

@@ -28,6 +28,8 @@ const BODY_BYTES: u32 = 16 << 20;
 /// One peer's share.
 pub(super) struct Allowance {
     pub connections: Arc<Semaphore>,
+    /// Long polls. Further ones are answered at once.
+    pub holds: Semaphore,
     body_bytes: Semaphore,
 }
 
@@ -40,6 +42,7 @@ impl Allowances {
         all.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
             let fresh = Arc::new(Allowance {
                 connections: Arc::new(Semaphore::new(CONNECTIONS)),
+                holds: Semaphore::new(CONNECTIONS / 2),
                 body_bytes: Semaphore::new(BODY_BYTES as usize),
             });
             all.retain(|_, allowance| allowance.strong_count() > 0);

@@ -24,7 +24,8 @@ struct Receipt {
     id: MessageId,
     #[serde(skip_serializing_if = "Option::is_none")]
     duplicate: Option<bool>,
-    wake: WakeReport,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wake: Option<WakeReport>,
 }
 
 #[derive(Serialize)]
@@ -55,7 +56,8 @@ pub(super) async fn message(
     let body = read_body(body).await?;
     let accepted = take(&server, from, &[&body]).await?.remove(0)?;
     let status = status_of(&accepted);
-    let duplicate = accepted.duplicate.then_some(true);
+    // A response, which has no wake, always says whether it is a repeat.
+    let duplicate = (accepted.duplicate || accepted.wake.is_none()).then_some(accepted.duplicate);
     Ok(json(status, &Receipt { ok: true, id: accepted.id, duplicate, wake: accepted.wake }))
 }
 
@@ -73,7 +75,7 @@ pub(super) async fn batch(
         take(&server, from, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
             Ok(accepted) => {
                 let status = status_of(&accepted).as_u16();
-                BatchResult { id: Some(accepted.id), status, error: None, wake: Some(accepted.wake) }
+                BatchResult { id: Some(accepted.id), status, error: None, wake: accepted.wake }
             }
             Err(error) => {
                 let refusal = Refusal::from(error);

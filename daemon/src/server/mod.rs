@@ -2,17 +2,19 @@
 
 mod about;
 mod connection;
+mod files;
 mod identity;
 mod layers;
 mod limits;
 mod mail;
 mod reply;
+mod requests;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use tailpost_mailbox::Code;
 
 pub(crate) use self::connection::accept;
@@ -47,10 +49,17 @@ impl Server {
         Router::new()
             .route("/msg", post(mail::message).layer(from_fn(limits::one_message)))
             .route("/v1/batch", post(mail::batch).layer(from_fn(limits::batch)))
+            .route("/requests/prepare", post(requests::prepare).layer(from_fn(limits::one_message)))
+            .route("/requests/{id}/uploads/{token}", put(requests::upload))
+            .route("/requests/{id}", get(requests::status))
             .route("/info", get(about::info))
             .fallback(async || Refusal::from(Code::NotFound.because("not found")))
             .method_not_allowed_fallback(async || Refusal::from(Code::NotFound.because("not found")))
-            .layer(from_fn_with_state(self.clone(), layers::admit))
+            .layer(from_fn_with_state(self.clone(), layers::admit::<false>))
+            .route(
+                "/f/{token}/{name}",
+                get(files::download).layer(from_fn_with_state(self.clone(), layers::admit::<true>)),
+            )
             .route("/health", get(about::health).layer(from_fn_with_state(self.clone(), layers::on_tailnet)))
             .with_state(self.clone())
     }

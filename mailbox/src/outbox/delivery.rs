@@ -3,6 +3,7 @@
 use tailpost_config::Time;
 
 use super::{Delivery, LineId};
+use crate::envelope::Upload;
 use crate::history::Event;
 use crate::intake::WakeReport;
 use crate::{Envelope, MessageId, Result, Tx};
@@ -12,6 +13,8 @@ use crate::{Envelope, MessageId, Result, Tx};
 pub struct Addressing {
     pub from_name: String,
     pub from_stable: String,
+    /// Where this machine serves its files.
+    pub from_port: u16,
     pub to_name: String,
     pub to_stable: String,
     pub capabilities: Vec<String>,
@@ -21,6 +24,8 @@ pub struct Addressing {
 
 impl Addressing {
     pub const TAILPOST: &str = "tailpost-v1";
+    pub const REQUESTS: &str = "request-lifecycle-v1";
+    pub const PULL: &str = "request-pull-v1";
     pub const BATCH_ENVELOPES: usize = 1000;
     pub const BATCH_BYTES: usize = 4 << 20;
 
@@ -30,16 +35,31 @@ impl Addressing {
 
     /// Why the peer cannot take this envelope as it is. Nothing is ever stripped to make it fit.
     fn obstacle(&self, envelope: &Envelope) -> Option<&str> {
-        let missing = (envelope.ext.is_some() && !self.has(Self::TAILPOST))
-            .then_some("the peer does not run tailpost, so it cannot take a title, payload, tags or links");
-        missing.map(|missing| self.refusal.as_deref().unwrap_or(missing))
+        let needs = [
+            (
+                envelope.ext.is_some(),
+                Self::TAILPOST,
+                "the peer does not run tailpost, so it cannot take a title, payload, tags or links",
+            ),
+            (
+                envelope.request.is_some(),
+                Self::REQUESTS,
+                "the peer does not take tracked requests; --legacy-request sends one untracked",
+            ),
+            (envelope.is_pull(), Self::PULL, "the peer does not have the pull transport"),
+        ];
+        let (.., missing) =
+            needs.into_iter().find(|(needed, capability, _)| *needed && !self.has(capability))?;
+        Some(self.refusal.as_deref().unwrap_or(missing))
     }
 
-    /// Stable names survive a rename between two attempts, but only tailpost accepts them.
-    fn address(&self, envelope: &mut Envelope) {
+    /// Stable names survive a rename between two attempts, but only tailpost accepts them throughout.
+    fn address(&self, envelope: &mut Envelope, files_expire: Option<Time>) {
         let stable = self.has(Self::TAILPOST);
-        envelope.from.clone_from(if stable { &self.from_stable } else { &self.from_name });
+        let from = if stable || envelope.is_pull() { &self.from_stable } else { &self.from_name };
+        envelope.from.clone_from(from);
         envelope.to.clone_from(if stable { &self.to_stable } else { &self.to_name });
+        envelope.locate_files(&self.from_name, self.from_port, files_expire);
     }
 }
 
@@ -49,6 +69,8 @@ pub struct Parcel {
     seq: i64,
     pub id: MessageId,
     pub json: String,
+    /// For a pull request, which travels alone: the files to upload first.
+    pub uploads: Option<Vec<Upload>>,
     /// An earlier attempt may have arrived.
     doubtful: bool,
 }
@@ -93,7 +115,13 @@ impl Tx<'_> {
             let next = "SELECT seq, id, envelope, maybe_delivered FROM outbox INDEXED BY outbox_queue
                 WHERE line = ?1 AND state = 'queued' AND seq > ?2 ORDER BY seq LIMIT 1";
             let Some(mut parcel) = self.one(next, (line.0, after), |row| {
-                Ok(Parcel { seq: row.get(0)?, id: row.parse(1)?, json: row.get(2)?, doubtful: row.get(3)? })
+                Ok(Parcel {
+                    seq: row.get(0)?,
+                    id: row.parse(1)?,
+                    json: row.get(2)?,
+                    uploads: None,
+                    doubtful: row.get(3)?,
+                })
             })?
             else {
                 break;
@@ -104,17 +132,21 @@ impl Tx<'_> {
                 self.end(parcel.seq, Delivery::Refused, Some(obstacle), now)?;
                 continue;
             }
-            if !parcel.doubtful {
-                ends.address(&mut envelope);
+            if !parcel.doubtful && envelope.response.is_none() {
+                let offer = envelope.fetch.as_ref().map(|_| self.offer_of(&parcel.id)).transpose()?.flatten();
+                ends.address(&mut envelope, offer.and_then(|offer| Some(now + offer.ttl?)));
                 parcel.json = envelope.to_json();
             }
             bytes += parcel.json.len() + 1;
-            if bytes > Addressing::BATCH_BYTES && !parcels.is_empty() {
+            parcel.uploads = envelope.is_pull().then(|| envelope.uploads().into());
+            if (bytes > Addressing::BATCH_BYTES || envelope.is_pull()) && !parcels.is_empty() {
                 break;
             }
             let start = "UPDATE outbox SET maybe_delivered = 1, attempts = attempts + 1, envelope = ?2 WHERE seq = ?1";
             self.run(start, (parcel.seq, &parcel.json))?;
-            parcels.push(parcel);
+            if parcels.push_mut(parcel).uploads.is_some() {
+                break;
+            }
         }
         Ok(parcels)
     }

@@ -2,22 +2,22 @@
 
 mod backoff;
 mod delivery;
+mod queue;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use backoff::backoff;
 pub use delivery::{Addressing, Parcel, Verdict};
-use rusqlite::params;
+pub use queue::Letter;
 use serde::Serialize;
-use tailpost_config::{Config, Invalid, NodeId, Time};
+use tailpost_config::{Invalid, NodeId, Time};
 
 use crate::envelope::LOCALHOST;
-use crate::history::Event;
 use crate::inbox::{PAGE_BYTES, PAGE_ROWS};
-use crate::intake::{self, Arrival, WakeReport};
-use crate::store::{Json, Row};
-use crate::{Code, Db, Envelope, MessageId, Result, Tx};
+use crate::intake::WakeReport;
+use crate::store::Row;
+use crate::{Code, Db, Envelope, MessageId, Result};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -146,6 +146,15 @@ impl Entry {
     pub fn id(&self) -> &MessageId {
         &self.envelope.id
     }
+
+    pub fn may_have_arrived(&self) -> bool {
+        self.state == Delivery::Delivered || self.maybe_delivered
+    }
+
+    /// It has left the queue, and certainly did not arrive.
+    pub fn never_arrived(&self) -> bool {
+        self.state != Delivery::Queued && !self.may_have_arrived()
+    }
 }
 
 /// A condition on the state ?1, in a form that lets SQLite use the index.
@@ -193,11 +202,15 @@ impl Db<'_> {
 
     /// The lines that have something queued.
     pub fn busy_lines(&self) -> Result<Vec<Line>> {
-        let sql = format!(
-            "SELECT {LINE_COLUMNS} FROM lines l {NAMED}
-            WHERE EXISTS (SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = l.id AND state = 'queued')"
-        );
-        self.all(&sql, [], |row| Line::read(&row))
+        self.lines_where(
+            "EXISTS (SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = l.id AND state = 'queued')",
+        )
+    }
+
+    pub(crate) fn lines_where(&self, condition: &str) -> Result<Vec<Line>> {
+        self.all(&format!("SELECT {LINE_COLUMNS} FROM lines l {NAMED} WHERE {condition}"), [], |row| {
+            Line::read(&row)
+        })
     }
 
     /// Whether a line has an entry queued at or before `seq`.
@@ -205,6 +218,13 @@ impl Db<'_> {
         let sql =
             "SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued' AND seq <= ?2";
         Ok(self.one(sql, (line.0, seq), |_| Ok(()))?.is_some())
+    }
+
+    /// Whether a line has a pull request's files to upload.
+    pub fn has_upload_queued(&self, line: LineId) -> Result<bool> {
+        let sql = "SELECT 1 FROM outbox o INDEXED BY outbox_queue JOIN offers USING (id)
+            WHERE line = ?1 AND state = 'queued' AND envelope ->> '$.request.transport' = 'pull'";
+        Ok(self.one(sql, [line.0], |_| Ok(()))?.is_some())
     }
 
     pub fn has_failed_since(&self, line: LineId, since: Time) -> Result<bool> {
@@ -223,101 +243,5 @@ impl Db<'_> {
         let sql = "SELECT expires_at FROM outbox INDEXED BY outbox_expiry
             WHERE state = 'queued' AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1";
         self.one(sql, [], |row| row.time(0))
-    }
-}
-
-impl Tx<'_> {
-    /// Sends a message: into its line, or on this machine straight into the inbox.
-    pub fn post(&mut self, config: &Config, route: &Route, envelope: &Envelope, now: Time) -> Result<Entry> {
-        let json = envelope.to_json();
-        let wake = if route.target == Target::Local {
-            Some(self.accept(config, &Arrival::local(config, envelope, now)?, now)?.wake)
-        } else {
-            if json.len() > config.max_msg_bytes {
-                return Err(intake::too_large(config));
-            }
-            envelope.check()?;
-            self.check_space(json.len() as u64, config.min_free_bytes)?;
-            None
-        };
-        let line = self.line_to(route, "mail")?;
-        let expires_at = now + config.outbox_give_up.0;
-        self.run(
-            "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope) VALUES (?1, ?2, 'queued', ?3, ?4, ?5)",
-            params![envelope.id, line.0, now.millis(), expires_at.millis(), json],
-        )?;
-        match wake {
-            Some(wake) => self.delivered(self.last_row(), Some(&wake), now)?,
-            None => self.kick(Some(line))?,
-        }
-        self.find_entry(envelope.id.as_str())
-    }
-
-    /// Puts an entry that has ended back in its line, in its old place.
-    pub fn retry(&mut self, config: &Config, entry: &Entry, now: Time) -> Result<()> {
-        if entry.state == Delivery::Delivered {
-            return Err(Code::WrongState.because(format!("{} was already delivered", entry.id())));
-        }
-        if entry.state != Delivery::Queued {
-            self.run(
-                "UPDATE outbox SET state = 'queued', error = NULL, ended_at = NULL, expires_at = ?2 WHERE seq = ?1",
-                (entry.seq, (now + config.outbox_give_up.0).millis()),
-            )?;
-            self.note(entry.id(), Event::Retried, &format!("it had been {}", entry.state), now)?;
-        }
-        self.kick(Some(entry.line.id))
-    }
-
-    pub fn cancel(&mut self, entry: &Entry, now: Time) -> Result<()> {
-        match entry.state {
-            Delivery::Queued => self.end(entry.seq, Delivery::Cancelled, None, now),
-            Delivery::Cancelled => Ok(()),
-            state => Err(Code::WrongState.because(format!("{} is already {state}", entry.id()))),
-        }
-    }
-
-    /// Asks for an attempt now, on one line or on all.
-    pub fn kick(&mut self, line: Option<LineId>) -> Result<()> {
-        self.effects.outbox = true;
-        match line {
-            Some(line) => self.run("UPDATE lines SET kicks = kicks + 1 WHERE id = ?1", [line.0]),
-            None => self.run("UPDATE lines SET kicks = kicks + 1", []),
-        }
-        .map(drop)
-    }
-
-    /// Gives up on what has waited too long.
-    pub fn expire_outbox(&mut self, now: Time) -> Result<()> {
-        let sql = "SELECT o.seq, coalesce(l.error, o.error) FROM outbox o INDEXED BY outbox_expiry
-            CROSS JOIN lines l ON l.id = o.line WHERE o.state = 'queued' AND o.expires_at <= ?1";
-        for (seq, error) in
-            self.all(sql, [now.millis()], |row| Ok((row.get(0)?, row.get::<Option<String>>(1)?)))?
-        {
-            self.end(seq, Delivery::Expired, error.as_deref(), now)?;
-        }
-        Ok(())
-    }
-
-    fn line_to(&mut self, route: &Route, lane: &str) -> Result<LineId> {
-        let key = (route.target.to_string(), route.port, lane);
-        let sql = "SELECT id FROM lines WHERE (target, port, lane) = (?1, ?2, ?3)";
-        if let Some(id) = self.one(sql, key.clone(), |row| row.get(0))? {
-            return Ok(LineId(id));
-        }
-        self.run("INSERT INTO lines (target, port, lane) VALUES (?1, ?2, ?3)", key)?;
-        Ok(LineId(self.last_row()))
-    }
-
-    /// Proof of arrival outweighs a cancel or an expiry that came while the attempt was under way.
-    fn delivered(&mut self, seq: i64, wake: Option<&WakeReport>, now: Time) -> Result<()> {
-        let sql =
-            "UPDATE outbox SET state = 'delivered', error = NULL, wake = ?2, ended_at = ?3 WHERE seq = ?1";
-        self.run(sql, (seq, wake.map(Json), now.millis())).map(drop)
-    }
-
-    fn end(&mut self, seq: i64, state: Delivery, error: Option<&str>, now: Time) -> Result<()> {
-        let sql =
-            "UPDATE outbox SET state = ?2, error = ?3, ended_at = ?4 WHERE seq = ?1 AND state = 'queued'";
-        self.run(sql, (seq, <&str>::from(state), error, now.millis())).map(drop)
     }
 }

@@ -119,3 +119,50 @@ CREATE TABLE refusals (
     at INTEGER NOT NULL,
     json TEXT NOT NULL
 ) WITHOUT ROWID, STRICT;
+
+-- A request made on this machine to one of its own agents has a row in each direction.
+CREATE TABLE requests (
+    id TEXT NOT NULL,
+    direction TEXT NOT NULL,
+    deadline INTEGER NOT NULL,
+    progress TEXT NOT NULL,
+    latest TEXT,
+    notes TEXT NOT NULL,
+    due_at INTEGER,
+    poll INTEGER, -- the line whose peer is asked for news
+    UNIQUE (id, direction)
+) STRICT;
+CREATE INDEX requests_due ON requests (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX requests_polled ON requests (poll) WHERE poll IS NOT NULL;
+
+-- Pull requests that are prepared, but not yet committed.
+CREATE TABLE staging (
+    id TEXT PRIMARY KEY,
+    sender TEXT NOT NULL,
+    expires_at INTEGER NOT NULL,
+    bytes INTEGER NOT NULL,
+    uploaded TEXT NOT NULL,
+    envelope TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE offers (
+    token TEXT PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    target TEXT NOT NULL,
+    snapshot TEXT NOT NULL,
+    files TEXT NOT NULL,
+    ttl INTEGER,
+    expires_at INTEGER
+) STRICT;
+CREATE INDEX offers_by_snapshot ON offers (snapshot);
+CREATE INDEX offers_expiry ON offers (expires_at) WHERE expires_at IS NOT NULL;
+
+-- One row for each received message that has files.
+CREATE TABLE downloads (
+    seq INTEGER PRIMARY KEY,
+    sender TEXT NOT NULL,
+    fetched INTEGER NOT NULL DEFAULT 0,
+    failures INTEGER NOT NULL DEFAULT 0,
+    due_at INTEGER
+) STRICT;
+CREATE INDEX downloads_due ON downloads (due_at) WHERE due_at IS NOT NULL;

@@ -32,6 +32,12 @@ pub struct Store {
 pub struct Effects {
     pub outbox: bool,
     pub wakes: bool,
+    pub requests: bool,
+    pub files: bool,
+}
+
+impl Effects {
+    pub const ALL: Self = Self { outbox: true, wakes: true, requests: true, files: true };
 }
 
 /// A write transaction. Operations check first and write second, so a refusal leaves it clean.
@@ -144,13 +150,7 @@ impl Tx<'_> {
             Some(free) => free,
             None => self.home.free_bytes()?,
         };
-        let left = free.saturating_sub(adding);
-        self.free_bytes = Some(if left < reserve { free } else { left });
-        if left < reserve {
-            return Err(Code::DiskFull
-                .because(format!("the disk is nearly full (min_free_bytes keeps {reserve} bytes free)"))
-                .hint("free some space on the disk that holds tailpost's home"));
-        }
+        self.free_bytes = Some(home::room_left(free, adding, reserve)?);
         Ok(())
     }
 }

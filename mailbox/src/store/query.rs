@@ -140,7 +140,7 @@ impl Db<'_> {
     /// The id in `table` that is `typed`, or else the only one that starts with it.
     pub(crate) fn complete_id(&self, table: &str, typed: &str) -> Result<Option<MessageId>> {
         let sql = format!(
-            "SELECT id FROM {table} WHERE id >= ?1 AND id < ?1 || '~' AND ?1 != '' ORDER BY id LIMIT 5"
+            "SELECT DISTINCT id FROM {table} WHERE id >= ?1 AND id < ?1 || '~' AND ?1 != '' ORDER BY id LIMIT 5"
         );
         let ids: Vec<MessageId> = self.all(&sql, [typed], |row| row.parse(0))?;
         match ids.as_slice() {

@@ -1,5 +1,8 @@
 //! The tailmsg v1 envelope, and our `ext` key.
 
+mod parts;
+
+pub use parts::{Answering, Asking, Offered, Transport, Upload};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tailpost_config::{AgentName, Time, WakeLevel, text};
@@ -35,6 +38,12 @@ pub struct Envelope {
     pub agent: Option<String>,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub from_agent: Option<String>,
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub fetch: Option<Vec<Offered>>,
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub request: Option<Asking>,
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub response: Option<Answering>,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ext: Option<Box<Ext>>,
 }
@@ -79,6 +88,9 @@ impl Envelope {
             wake: None,
             agent: None,
             from_agent: None,
+            fetch: None,
+            request: None,
+            response: None,
             ext: None,
         }
     }
@@ -90,12 +102,23 @@ impl Envelope {
             return Err(bad("invalid json: an envelope is an object"));
         }
         let envelope: Self = serde_json::from_str(json).map_err(|error| diagnose(json, &error))?;
-        if envelope.ext.is_some() {
-            // The typed pass skips over `ext`'s free-form parts, and would miss half a surrogate pair.
+        if envelope.ext.is_some()
+            || envelope.request.is_some()
+            || envelope.response.is_some()
+            || envelope.fetch.is_some()
+        {
+            // The typed pass takes an array for an object, and misses half a surrogate pair in `ext`.
             let whole: serde_json::Value =
                 serde_json::from_str(json).map_err(|error| diagnose(json, &error))?;
-            if !whole["ext"].is_object() {
-                return Err(bad("bad ext: must be an object"));
+            let items = [&whole["fetch"], &whole["request"]["uploads"]]
+                .into_iter()
+                .filter_map(|list| list.as_array())
+                .flatten();
+            if items
+                .chain([&whole["ext"], &whole["request"], &whole["response"]])
+                .any(serde_json::Value::is_array)
+            {
+                return Err(bad("bad ext, request, response or file: each must be an object"));
             }
         }
         envelope.check()?;
@@ -118,10 +141,7 @@ impl Envelope {
                 return Err(bad(format!("bad {key}: {why}")));
             }
         }
-        if matches!(self.kind(), "request-receipt" | "request-result") {
-            return Err(bad("response metadata required"));
-        }
-        Ok(())
+        self.check_offered().and_then(|()| self.check_asking()).and_then(|()| self.check_answering())
     }
 
     pub fn to_json(&self) -> String {

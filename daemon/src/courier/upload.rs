@@ -1,0 +1,90 @@
+//! The steps before a pull request is committed. All of them can be repeated.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Request, header};
+use futures_util::StreamExt;
+use serde::Deserialize;
+use tailpost_mailbox::envelope::Upload;
+use tailpost_mailbox::outbox::{Parcel, Verdict};
+
+use super::exchange::Reply;
+use crate::App;
+use crate::files::{read_from, snapshot_file};
+use crate::link::{Answer, Failure, Link};
+
+/// How long an upload may stand still. That includes the receiver's fsync at the end.
+const STALL: Duration = Duration::from_mins(1);
+
+#[derive(Deserialize)]
+struct Reserved {
+    id: String,
+    committed: bool,
+    #[serde(default)]
+    uploaded: Vec<String>,
+}
+
+/// Nothing runs before the commit, so no failure here leaves any doubt.
+fn stopped(verdict: Verdict, reached: bool) -> Reply {
+    let verdict = if let Verdict::Unknown(error) = verdict { Verdict::Later(error) } else { verdict };
+    Reply { verdicts: vec![verdict], reached, asked_for: None }
+}
+
+fn succeeded(answer: Result<Answer, Failure>) -> Result<Answer, Reply> {
+    match answer {
+        Ok(answer) if matches!(answer.status, 200 | 201) => Ok(answer),
+        Ok(answer) => Err(stopped(Verdict::of_failure(answer.status, answer.complaint()), true)),
+        Err(failure) => Err(stopped(Verdict::Later(failure.to_string()), false)),
+    }
+}
+
+pub(super) async fn stage(
+    app: &App,
+    link: &mut Link,
+    parcel: &Parcel,
+    uploads: &[Upload],
+) -> Result<(), Reply> {
+    let no_receipt = || stopped(Verdict::Later("the answer was not a receipt for this request".into()), true);
+    let answer = succeeded(link.post("/requests/prepare", "application/json", parcel.json.clone()).await)?;
+    let reserved = answer
+        .json::<Reserved>()
+        .filter(|reserved| reserved.id == parcel.id.as_str())
+        .ok_or_else(no_receipt)?;
+    let is_missing =
+        |(_, upload): &(usize, &Upload)| !reserved.committed && !reserved.uploaded.contains(&upload.token);
+    for (index, upload) in uploads.iter().enumerate().filter(is_missing) {
+        let lost = || stopped(Verdict::Refused(format!("the snapshot of {} is gone", upload.name)), true);
+        let offer = app.read(|db| db.offer_of(&parcel.id)).ok().flatten().ok_or_else(lost)?;
+        let chunks = read_from(&snapshot_file(&app.home, &offer.snapshot, index), 0..upload.size)
+            .await
+            .map_err(|_| lost())?;
+        let moved = Arc::new(AtomicBool::new(true));
+        let watched = moved.clone();
+        let body = Body::from_stream(chunks.inspect(move |_| watched.store(true, Ordering::Relaxed)));
+        let request = Request::put(format!("/requests/{}/uploads/{}", parcel.id, upload.token))
+            .header(header::CONTENT_TYPE, "application/octet-stream")
+            .header(header::CONTENT_LENGTH, upload.size);
+        let stall = async {
+            while moved.swap(false, Ordering::Relaxed) {
+                tokio::time::sleep(STALL).await;
+            }
+        };
+        let answer = tokio::select! {
+            answer = link.call(request, body, Duration::from_hours(24)) => answer,
+            () = stall => Err(Failure::Broken("the upload stalled".into())),
+        };
+        let receipt =
+            succeeded(answer.inspect_err(|_| link.close()))?.json::<serde_json::Value>().unwrap_or_default();
+        if receipt["id"] != parcel.id.as_str()
+            || receipt["token"] != upload.token
+            || receipt["sha256"] != upload.sha256
+            || receipt["size"] != upload.size
+        {
+            return Err(no_receipt());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! Files on their way out and in. None is ever held in memory whole.
+
+mod fetch;
+mod partial;
+mod prefetch;
+mod snapshot;
+mod sweep;
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use data_encoding::HEXLOWER;
+pub use fetch::Fetched;
+use futures_util::Stream;
+pub(crate) use partial::Partial;
+pub(crate) use prefetch::prefetch;
+use sha2::{Digest, Sha256};
+pub(crate) use sweep::sweeper;
+use tailpost_mailbox::{Home, MessageId, Result};
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+
+/// How much is read or written at a time.
+const CHUNK: usize = 256 << 10;
+
+fn hex(hasher: Sha256) -> String {
+    HEXLOWER.encode(&hasher.finalize())
+}
+
+/// Runs disk work away from the thread that serves the network.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    crate::serve::joined(tokio::task::spawn_blocking(work).await)?
+}
+
+pub(crate) async fn read_from(
+    path: &Path,
+    range: std::ops::Range<u64>,
+) -> std::io::Result<impl Stream<Item = std::io::Result<Bytes>> + use<>> {
+    let mut file = fs_err::tokio::File::open(path).await?;
+    file.seek(std::io::SeekFrom::Start(range.start)).await?;
+    Ok(tokio_util::io::ReaderStream::with_capacity(file.take(range.end - range.start), CHUNK))
+}
+
+/// Where a snapshot keeps its `index`th file. Names on disk are ours, never the user's.
+pub(crate) fn snapshot_file(home: &Home, snapshot: &str, index: usize) -> PathBuf {
+    home.snapshots().join(snapshot).join(index.to_string())
+}
+
+/// Where an uploaded file waits for its request to be committed.
+pub(crate) fn upload_file(home: &Home, id: &MessageId, index: usize, sha256: &str) -> PathBuf {
+    home.uploads().join(id.file_stem()).join(format!("{index}-{sha256}"))
+}

@@ -1,0 +1,105 @@
+//! A file that is being received. It gets its name only once its size and hash are right.
+
+use std::io::{Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use fs_err::File;
+use futures_util::{Stream, StreamExt};
+use sha2::{Digest, Sha256};
+use tailpost_mailbox::home::{private, sync_dir};
+use tailpost_mailbox::{Code, Result};
+
+use super::{CHUNK, blocking, hex};
+
+/// How long a transfer may go without a byte.
+pub(crate) const STALL: Duration = Duration::from_secs(30);
+
+pub(crate) struct Partial {
+    path: PathBuf,
+    file: File,
+    hasher: Sha256,
+    pub size: u64,
+}
+
+/// Reads to the end, and gives the length and the hash. Each piece also goes to `copy`.
+pub(super) fn digest(mut source: impl Read, mut copy: impl Write) -> std::io::Result<(u64, Sha256)> {
+    let (mut buffer, mut hasher, mut size) = (vec![0; CHUNK], Sha256::new(), 0);
+    while let read @ 1.. = source.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+        copy.write_all(&buffer[..read])?;
+        size += read as u64;
+    }
+    Ok((size, hasher))
+}
+
+impl Partial {
+    /// Opens a file, and takes up whatever it already holds.
+    pub async fn resume(path: PathBuf) -> Result<Self> {
+        blocking(move || {
+            let file = private().open(&path)?;
+            let (size, hasher) = digest(&file, std::io::sink())?;
+            Ok(Self { path, file, hasher, size })
+        })
+        .await
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        (self.hasher, self.size) = Default::default();
+        Ok(self.file.set_len(0).and_then(|()| self.file.rewind())?)
+    }
+
+    /// Appends a stream, up to `limit` bytes in all. The inner error is the stream's; what came before it is kept.
+    pub async fn fill<E: std::error::Error + 'static>(
+        mut self,
+        mut chunks: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        limit: u64,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<(Self, Result<()>)> {
+        let (sender, mut receiver) = tokio::sync::mpsc::channel::<Bytes>(8);
+        let mut size = self.size;
+        let write = blocking(move || {
+            while let Some(chunk) = receiver.blocking_recv() {
+                self.file.write_all(&chunk)?;
+                self.hasher.update(&chunk);
+                self.size += chunk.len() as u64;
+            }
+            Ok(self)
+        });
+        let read = async move {
+            let cut = |why: &str| Code::Unreachable.because(format!("the transfer was cut: {why}"));
+            while let Some(chunk) =
+                tokio::time::timeout(STALL, chunks.next()).await.map_err(|_| cut("it stalled"))?
+            {
+                let chunk = chunk.map_err(|error| cut(&tailpost_tailnet::root_cause(&error)))?;
+                size += chunk.len() as u64;
+                if size > limit {
+                    return Err(Code::BadFile.because("it is longer than its message says"));
+                }
+                if sender.send(chunk).await.is_err() {
+                    break;
+                }
+                progress(size);
+            }
+            Ok(())
+        };
+        let (written, read) = tokio::join!(write, read);
+        Ok((written?, read))
+    }
+
+    pub fn matches(&self, size: u64, sha256: &str) -> bool {
+        self.size == size && hex(self.hasher.clone()) == sha256
+    }
+
+    /// Gives the file its name, durably.
+    pub async fn keep_as(self, path: &Path) -> Result<()> {
+        let path = path.to_owned();
+        blocking(move || {
+            self.file.sync_data()?;
+            fs_err::rename(&self.path, &path)?;
+            Ok(path.parent().map_or(Ok(()), sync_dir)?)
+        })
+        .await
+    }
+}

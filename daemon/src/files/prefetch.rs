@@ -1,0 +1,52 @@
+//! Fetches files on arrival, so that the sender's laptop can close.
+
+use std::collections::HashSet;
+
+use tailpost_config::Time;
+use tailpost_mailbox::{Code, Result};
+use tokio::task::JoinSet;
+
+use crate::App;
+use crate::serve::{joined, sleep_until};
+
+const AT_ONCE: usize = 8;
+
+/// The daemon's task. It takes one message at a time from each sender.
+pub(crate) async fn prefetch(app: App) -> Result<()> {
+    let (mut returned, mut called) = (app.signals.returned.subscribe(), app.signals.called.subscribe());
+    let (mut fetches, mut busy) = (JoinSet::new(), HashSet::<String>::new());
+    loop {
+        let next = app.read(|db| db.next_prefetch(&busy.iter().map(String::as_str).collect::<Vec<_>>()))?;
+        let next = next.filter(|_| busy.len() < AT_ONCE);
+        if let Some((seq, sender, _)) = next.clone().filter(|(.., due_at)| *due_at <= Time::now()) {
+            busy.insert(sender.clone());
+            let app = app.clone();
+            fetches.spawn(async move { attempt(&app, seq).await.map(|()| sender) });
+            continue;
+        }
+        let back = tokio::select! {
+            () = app.signals.files.notified() => continue,
+            () = sleep_until(next.as_ref().map(|(.., due_at)| *due_at)) => continue,
+            Some(ended) = fetches.join_next() => {
+                busy.remove(&joined(ended)??);
+                continue;
+            }
+            node = returned.recv() => node,
+            node = called.recv(), if next.is_some() => node,
+        };
+        let sender = back.ok().flatten().map(|node| node.stable_name());
+        if app.read(|db| db.awaits_sender(sender.as_deref(), Time::now()))? {
+            app.change(move |tx, _, now| tx.hasten_prefetches(sender.as_deref(), now)).await?;
+        }
+    }
+}
+
+async fn attempt(app: &App, seq: i64) -> Result<()> {
+    let message = app.read(|db| db.message_at(seq))?;
+    let Err(error) = app.fetch_unasked(&message).await else { return Ok(()) };
+    // The error names a file, which is the sender's content and stays out of the log.
+    tracing::info!(id = %message.id(), code = <&str>::from(error.code), "files not fetched");
+    let may_pass = matches!(error.code, Code::Unreachable | Code::DiskFull | Code::Storage);
+    app.change(move |tx, config, now| tx.prefetch_failed(config, &message, &error.message, may_pass, now))
+        .await
+}

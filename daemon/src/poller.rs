@@ -1,0 +1,218 @@
+//! Asks peers for the responses that they cannot push, and keeps the requests' clock.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::http::Request;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tailpost_config::Time;
+use tailpost_mailbox::intake::Arrival;
+use tailpost_mailbox::outbox::{Entry, LineId, Route, Target, backoff};
+use tailpost_mailbox::request::Direction;
+use tailpost_mailbox::{Code, MessageId, Result};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::App;
+use crate::courier::News;
+use crate::link::{ANSWER, Link};
+use crate::serve::{joined, sleep_until};
+
+const HOLD: Duration = Duration::from_secs(25);
+/// Long polls to one peer. With the sweep of any further requests, that makes eight connections.
+const HELD_AT_ONCE: usize = 7;
+/// How long a push request's receipt gets to come by itself.
+const PUSH_GRACE: Duration = Duration::from_secs(1);
+
+/// What one poll brought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Polled {
+    News,
+    Nothing,
+    /// There is no more to learn.
+    Over,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    request: Latest,
+}
+
+#[derive(Deserialize)]
+struct Latest {
+    response: Option<Box<RawValue>>,
+}
+
+impl App {
+    /// A way to the peer that a route leads to, unless that is this machine.
+    pub(crate) fn link_to(&self, route: &Route) -> Option<Link> {
+        let Target::Node(node) = &route.target else { return None };
+        Some(Link::new(self, node, route.port))
+    }
+
+    /// Asks once what became of a request. A tailpost peer holds the answer up to `hold` for news.
+    pub(crate) async fn poll(&self, link: &mut Link, entry: &Entry, hold: Duration) -> Result<Polled> {
+        let id = entry.id().clone();
+        let progress = || {
+            Ok::<_, tailpost_mailbox::Error>(
+                self.read(|db| db.find_request(entry.id().as_str(), Some(Direction::Outgoing)))?.progress,
+            )
+        };
+        let before = progress()?;
+        if before.state.is_final() {
+            return Ok(Polled::Over);
+        }
+        let is_tailpost = entry.envelope.to.starts_with("node:");
+        let ask = |after: i64, hold: Duration| {
+            let query =
+                if is_tailpost { format!("?after={after}&wait={}", hold.as_secs()) } else { String::new() };
+            Request::get(format!("/requests/{}{query}", entry.id()))
+        };
+        let answer = link.call(ask(before.seq, hold), Body::empty(), hold + ANSWER).await;
+        let answer = answer.map_err(|failure| Code::Unreachable.because(failure))?;
+        if answer.status == 404 && entry.state != tailpost_mailbox::outbox::Delivery::Queued {
+            self.write(move |tx| tx.stop_polling(&id)).await?;
+            return Err(Code::NotFound.because("the peer does not know this request"));
+        }
+        let status = answer.json::<Status>().filter(|_| answer.status == 200);
+        let Some(response) =
+            status.ok_or_else(|| Code::Refused.because(answer.complaint()))?.request.response
+        else {
+            return Ok(Polled::Nothing);
+        };
+        let arrival = Arrival::polled(link.origin().await?, response.get(), &self.config(), Time::now())?;
+        self.change(move |tx, config, now| tx.accept(config, &arrival, now)).await?;
+        let after = progress()?;
+        if after.state.is_final() && is_tailpost && !entry.envelope.is_pull() {
+            // Asking past the result tells the peer that it can stop trying to push it.
+            let _ = link.call(ask(after.seq, Duration::ZERO), Body::empty(), Duration::from_secs(2)).await;
+        }
+        Ok(match () {
+            () if after.state.is_final() => Polled::Over,
+            () if after.seq > before.seq => Polled::News,
+            () => Polled::Nothing,
+        })
+    }
+
+    /// Polls one request until it is over or `wanted` says no. Pauses grow to `longest_pause`. Safe to drop.
+    pub(crate) async fn follow(
+        &self,
+        entry: &Entry,
+        longest_pause: Duration,
+        wanted: impl Fn() -> Result<bool>,
+    ) -> Result<()> {
+        let Some(mut link) = self.link_to(&entry.line.route) else { return Ok(()) };
+        let (mut returned, mut idle) = (News::of(link.node(), &self.signals.returned), 0);
+        while wanted()? {
+            let started = Instant::now();
+            let polled = tokio::select! {
+                polled = self.poll(&mut link, entry, HOLD) => polled,
+                () = returned.settled() => {
+                    link.close();
+                    continue;
+                }
+            };
+            match polled {
+                Ok(Polled::Over) => break,
+                Err(error) if error.code == Code::NotFound => break,
+                Ok(Polled::News) => idle = 0,
+                Ok(Polled::Nothing) if started.elapsed() >= HOLD / 2 => idle = 0,
+                _ => {
+                    idle += 1;
+                    tokio::select! {
+                        () = sleep(backoff(idle, None, rand::random()).min(longest_pause)) => {}
+                        () = returned.settled() => idle = 0,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Polls each of a line's requests once. It stops when the peer cannot be reached.
+    pub(crate) async fn poll_line(&self, link: &mut Link, line: LineId) -> Result<Polled> {
+        let (mut before, mut result) = (i64::MAX, Polled::Nothing);
+        while let Some((row, id)) = self.read(|db| db.polled(line, before, 1))?.pop() {
+            before = row;
+            match self.poll(link, &self.read(|db| db.find_entry(id.as_str()))?, Duration::ZERO).await {
+                Err(error) if error.code == Code::Unreachable => return Err(error),
+                Ok(Polled::News | Polled::Over) => result = Polled::News,
+                _ => {}
+            }
+        }
+        Ok(result)
+    }
+
+    /// Stores the timeouts that are due. With no daemon, the commands that look at requests do this.
+    pub(crate) async fn tick_requests(&self) -> Result<()> {
+        while self
+            .read(|db| Ok([db.next_request_due()?, db.next_expiry()?]))?
+            .into_iter()
+            .flatten()
+            .any(|at| at <= Time::now())
+        {
+            self.change(|tx, config, now| tx.tick_requests(config, now)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// A long poll of one request, or with `None` the sweep of a line that has too many for that.
+type Job = (LineId, Option<MessageId>);
+
+/// The daemon's task.
+pub(crate) async fn dispatch(app: App) -> Result<()> {
+    let mut changed = app.signals.requests.subscribe();
+    let (mut tasks, mut jobs) = (JoinSet::new(), HashSet::<Job>::new());
+    loop {
+        app.tick_requests().await?;
+        for line in app.read(|db| db.polled_lines())? {
+            let newest = app.read(|db| db.polled(line.id, i64::MAX, 8))?;
+            for (_, id) in newest {
+                let held = jobs.iter().filter(|(other, id)| *other == line.id && id.is_some()).count();
+                let has_room = held < HELD_AT_ONCE || jobs.contains(&(line.id, Some(id.clone())));
+                let job = (line.id, has_room.then_some(id));
+                if jobs.insert(job.clone()) {
+                    tasks.spawn(work(app.clone(), line.route.clone(), job));
+                }
+            }
+        }
+        // Under load requests change with every commit, and none of this is that urgent.
+        sleep(Duration::from_millis(10)).await;
+        tokio::select! {
+            _ = changed.changed() => {}
+            () = sleep_until(app.read(|db| db.next_request_due())?) => {}
+            Some(ended) = tasks.join_next() => drop(jobs.remove(&joined(ended)??)),
+        }
+    }
+}
+
+async fn work(app: App, route: Route, job: Job) -> Result<Job> {
+    let (line, Some(mut link)) = (job.0, app.link_to(&route)) else {
+        return Err(Code::Storage.because("a request on this machine is marked for polling, which cannot be"));
+    };
+    if let Some(id) = &job.1 {
+        let entry = app.read(|db| db.find_entry(id.as_str()))?;
+        sleep(if entry.envelope.is_pull() { Duration::ZERO } else { PUSH_GRACE }).await;
+        let wanted = || {
+            Ok(app
+                .read(|db| db.request(id, Direction::Outgoing))?
+                .is_some_and(|request| request.poll.is_some()))
+        };
+        app.follow(&entry, Duration::MAX, wanted).await?;
+        return Ok(job);
+    }
+    let (mut returned, mut idle) = (News::of(link.node(), &app.signals.returned), 0);
+    loop {
+        tokio::select! {
+            () = sleep(backoff(idle + 2, None, rand::random())) => {}
+            () = returned.settled() => idle = 0,
+        }
+        if app.read(|db| db.polled(line, i64::MAX, 8))?.len() <= HELD_AT_ONCE {
+            return Ok(job);
+        }
+        idle = if app.poll_line(&mut link, line).await == Ok(Polled::News) { 0 } else { idle + 1 };
+    }
+}

@@ -1,0 +1,162 @@
+//! Snapshots of sent files, and who may download them until when.
+
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rusqlite::params;
+use serde::{Deserialize, Serialize};
+use tailpost_config::Time;
+use url::Url;
+
+use crate::envelope::{LOCALHOST, Offered, Upload};
+use crate::outbox::Target;
+use crate::store::{Json, Row};
+use crate::{Code, Db, Envelope, MessageId, Result, Tx};
+
+/// How long a snapshot outlives its offer, so that a download under way can end.
+const AFTERLIFE: Duration = Duration::from_hours(1);
+/// How long the files of a message that was not delivered wait for `outbox retry`.
+const KEPT_FOR_RETRY: Duration = Duration::from_hours(7 * 24);
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~');
+
+/// One file of a snapshot. On disk it is named by its place in the list.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapped {
+    pub name: String,
+    pub size: u64,
+    pub sha256: String,
+    pub mime: String,
+}
+
+/// A snapshot, as attached to one message.
+#[derive(Clone, Debug)]
+pub struct Attached {
+    /// Its folder under `outbox/`. Messages sent together share one.
+    pub snapshot: String,
+    /// This message's own.
+    pub token: String,
+    pub files: Vec<Snapped>,
+    /// How long the offer lasts once the message is delivered.
+    pub ttl: Duration,
+}
+
+impl Attached {
+    /// The envelope's `fetch`, before [`Envelope::locate_files`].
+    pub fn offered(&self) -> Vec<Offered> {
+        let offer = |file: &Snapped| Offered {
+            url: format!("http://{LOCALHOST}/f/{}/{}", self.token, utf8_percent_encode(&file.name, ESCAPED)),
+            sha256: file.sha256.clone(),
+            size: file.size,
+            name: Some(file.name.clone()),
+            mime: Some(file.mime.clone()),
+            expires: None,
+        };
+        self.files.iter().map(offer).collect()
+    }
+
+    pub fn uploads(&self) -> Vec<Upload> {
+        let upload = |Snapped { name, size, sha256, mime }| Upload {
+            token: super::new_token(),
+            name,
+            sha256,
+            size,
+            mime,
+        };
+        self.files.iter().cloned().map(upload).collect()
+    }
+}
+
+impl Envelope {
+    /// Points the offered files at this machine.
+    pub(crate) fn locate_files(&mut self, host: &str, port: u16, expires: Option<Time>) {
+        for file in self.fetch.iter_mut().flatten() {
+            if let Ok(url) = Url::parse(&file.url) {
+                file.url = format!("http://{host}:{port}{}", url.path());
+            }
+            file.expires = expires.map(|at| at.to_string());
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Offer {
+    /// The only one who may download it.
+    pub target: Target,
+    pub snapshot: String,
+    pub files: Vec<Snapped>,
+    pub ttl: Option<Duration>,
+    /// `None` while its message is queued, and for files that stay until they are pruned.
+    pub expires_at: Option<Time>,
+}
+
+const SELECT: &str = "SELECT target, snapshot, files, ttl, expires_at FROM offers";
+
+fn read(row: &Row<'_>) -> Result<Offer> {
+    let ttl = row.get::<Option<i64>>(3)?.map(|millis| Duration::from_millis(millis.unsigned_abs()));
+    Ok(Offer {
+        target: row.parse(0)?,
+        snapshot: row.get(1)?,
+        files: row.json(2)?,
+        ttl,
+        expires_at: row.maybe_time(4)?,
+    })
+}
+
+fn millis(length: Duration) -> i64 {
+    length.as_millis().try_into().unwrap_or(i64::MAX / 2)
+}
+
+impl Db<'_> {
+    pub fn offer_by_token(&self, token: &str) -> Result<Option<Offer>> {
+        self.one(&format!("{SELECT} WHERE token = ?1"), [token], |row| read(&row))
+    }
+
+    /// The files that were sent with a message, if they are still kept.
+    pub fn offer_of(&self, id: &MessageId) -> Result<Option<Offer>> {
+        self.one(&format!("{SELECT} WHERE id = ?1"), [id], |row| read(&row))
+    }
+
+    pub fn wants_snapshot(&self, snapshot: &str) -> Result<bool> {
+        Ok(self.one("SELECT 1 FROM offers WHERE snapshot = ?1", [snapshot], |_| Ok(()))?.is_some())
+    }
+}
+
+impl Tx<'_> {
+    /// `stays` keeps the files until they are pruned. Those for this machine stay until they are fetched.
+    pub(crate) fn offer(
+        &mut self,
+        id: &MessageId,
+        target: &Target,
+        files: &Attached,
+        stays: bool,
+    ) -> Result<()> {
+        let ttl = (!stays && *target != Target::Local).then(|| millis(files.ttl));
+        let offer = params![files.token, id, target.to_string(), files.snapshot, Json(&files.files), ttl];
+        self.run("INSERT INTO offers VALUES (?1, ?2, ?3, ?4, ?5, ?6, NULL)", offer).map(drop)
+    }
+
+    /// Starts an offer's lifetime, now that its message has left the queue.
+    pub(crate) fn start_offer_clock(&mut self, id: &MessageId, delivered: bool, now: Time) -> Result<()> {
+        let at_least = if delivered { 0 } else { millis(KEPT_FOR_RETRY) };
+        self.run(
+            "UPDATE offers SET expires_at = ?2 + max(ttl, ?3) WHERE id = ?1",
+            (id, now.millis(), at_least),
+        )
+        .map(drop)
+    }
+
+    /// Stops that clock again, for a message that is back in the queue.
+    pub(crate) fn stop_offer_clock(&mut self, id: &MessageId) -> Result<()> {
+        if self.run("UPDATE offers SET expires_at = NULL WHERE id = ?1", [id])? == 0 {
+            return Err(Code::WrongState
+                .because(format!("the files of {id} are no longer kept"))
+                .hint("send it anew"));
+        }
+        Ok(())
+    }
+
+    /// Forgets expired offers. The sweep of `outbox/` then removes their files.
+    pub fn expire_offers(&mut self, now: Time) -> Result<()> {
+        self.run("DELETE FROM offers WHERE expires_at <= ?1", [(now - AFTERLIFE).millis()]).map(drop)
+    }
+}

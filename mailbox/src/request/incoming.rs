@@ -1,0 +1,285 @@
+//! The answerer's side: receipts, progress, results and timeouts.
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+use tailpost_config::wake::AgentStatus;
+use tailpost_config::{Config, Period, Time, WakeLevel};
+
+use super::{Direction, Request, RequestState};
+use crate::envelope::{Answering, Ext, Transport};
+use crate::files::Attached;
+use crate::inbox::Message;
+use crate::intake::{self, Arrival};
+use crate::outbox::{Delivery, Route, Target};
+use crate::{Code, Envelope, MessageId, Result, Sender, Tx};
+
+/// What a response says.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub state: RequestState,
+    pub text: String,
+    pub links: Vec<String>,
+    pub files: Option<Attached>,
+}
+
+impl Answer {
+    pub fn new(state: RequestState, text: impl Into<String>) -> Self {
+        Self { state, text: text.into(), links: Vec::new(), files: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Responded {
+    pub id: MessageId,
+    pub response_id: MessageId,
+    pub state: RequestState,
+    pub transport: Transport,
+    /// It is on disk, where the asker can poll for it.
+    pub stored: bool,
+    /// It is also in the outbox, to be pushed.
+    pub queued: bool,
+    /// The same result had been given before.
+    pub replayed: bool,
+    pub late: bool,
+}
+
+/// A request and its two ends, whether it has just arrived or has been read back.
+struct Asked<'a> {
+    envelope: &'a Envelope,
+    sender: &'a Sender,
+    receiver: &'a str,
+}
+
+impl<'a> From<&'a Message> for Asked<'a> {
+    fn from(message: &'a Message) -> Self {
+        Self { envelope: &message.envelope, sender: &message.sender, receiver: &message.receiver }
+    }
+}
+
+const TIMED_OUT: &str = "No result by the deadline. Whether the work ran, or still will, is unknown.";
+
+/// Why a request that has only just come is already overdue.
+pub(crate) fn late_on_arrival(envelope: &Envelope, now: Time) -> String {
+    let age = Period::seconds(now.since(envelope.ts).as_secs());
+    format!(
+        "By the receiver's clock the request was {age} old when it arrived, which is past its deadline. \
+         Unless it waited that long to be sent, one of the two machines' clocks is wrong."
+    )
+}
+
+impl Tx<'_> {
+    /// Starts tracking a request that has just been stored. Gives the result, if it is refused outright.
+    pub(crate) fn open_incoming(
+        &mut self,
+        config: &Config,
+        arrival: &Arrival,
+        deadline: Time,
+        now: Time,
+    ) -> Result<Option<Answer>> {
+        let asked = Asked {
+            envelope: &arrival.envelope,
+            sender: &arrival.origin.sender,
+            receiver: &arrival.origin.receiver,
+        };
+        let mut request = Request::new(&asked.envelope.id, Direction::Incoming, deadline);
+        let receipt = Answer::new(
+            RequestState::Received,
+            "The request is stored. That does not mean that work has begun.",
+        );
+        self.emit(config, &asked, &mut request, &receipt, now)?;
+        if now >= deadline {
+            let timeout = Answer::new(RequestState::TimedOut, late_on_arrival(asked.envelope, now));
+            self.emit(config, &asked, &mut request, &timeout, now)?;
+        }
+        self.save_request(&request)?;
+        let unknown = arrival.to.status == AgentStatus::Unknown;
+        Ok(unknown.then(|| Answer::new(RequestState::Rejected, "There is no such agent on this machine.")))
+    }
+
+    pub(super) fn tick_incoming(&mut self, config: &Config, request: &mut Request, now: Time) -> Result<()> {
+        request.due_at = None;
+        match self.message(&request.id)? {
+            Some(message) if !request.progress.has_ended() => {
+                let timeout = Answer::new(RequestState::TimedOut, TIMED_OUT);
+                self.emit(config, &(&message).into(), request, &timeout, now).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The tracking of a received message, if it is a request.
+    pub(crate) fn incoming(&self, message: &Message) -> Result<Option<Request>> {
+        message
+            .envelope
+            .request
+            .as_ref()
+            .map_or(Ok(None), |_| self.request(message.id(), Direction::Incoming))
+    }
+
+    /// Makes the next response to a request. It leaves the message's own state to the caller.
+    pub(crate) fn answer(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        answer: &Answer,
+        now: Time,
+    ) -> Result<Responded> {
+        let id = message.id();
+        let mut request = self.incoming(message)?.ok_or_else(|| {
+            Code::WrongState
+                .because(format!("{id} is not a tracked request"))
+                .hint(format!("answer it with `tailpost reply {id} TEXT`"))
+        })?;
+        let asked = Asked::from(message);
+        let replayed = request.progress.state.is_final();
+        let response_id = if replayed {
+            same_result(&request, answer)?
+        } else if answer.state == RequestState::Running
+            && (now >= request.deadline || request.progress.has_ended())
+        {
+            return Err(Code::WrongState
+                .because(format!("{id} has timed out, so it takes no more progress"))
+                .hint("a final result is still accepted, and is marked late"));
+        } else {
+            // Checked before the timeout is written, so that a refusal changes nothing.
+            response(config, &asked, &request, answer, now)?;
+            if now >= request.deadline && !request.progress.has_ended() {
+                self.emit(
+                    config,
+                    &asked,
+                    &mut request,
+                    &Answer::new(RequestState::TimedOut, TIMED_OUT),
+                    now,
+                )?;
+            }
+            let response_id = self.emit(config, &asked, &mut request, answer, now)?;
+            self.save_request(&request)?;
+            response_id
+        };
+        Ok(Responded {
+            id: id.clone(),
+            queued: self.entry(&response_id)?.is_some_and(|entry| entry.state == Delivery::Queued),
+            response_id,
+            state: answer.state,
+            transport: message.envelope.transport(),
+            stored: true,
+            replayed,
+            late: request.progress.is_late(request.deadline),
+        })
+    }
+
+    /// An asker that polls for news after the latest response has all that it needs of them.
+    pub fn confirm_polled(&mut self, id: &MessageId, after: i64, now: Time) -> Result<()> {
+        let Some(mut request) = self.request(id, Direction::Incoming)?.filter(|r| r.awaits_push(after))
+        else {
+            return Ok(());
+        };
+        for response in std::mem::take(&mut request.notes.queued) {
+            if let Some(entry) = self.entry(&response)?.filter(|entry| entry.state != Delivery::Delivered) {
+                self.delivered(entry.seq, None, now)?;
+            }
+        }
+        self.save_request(&request)
+    }
+
+    /// Records a response, and sends it along the route that the request came by.
+    fn emit(
+        &mut self,
+        config: &Config,
+        asked: &Asked<'_>,
+        request: &mut Request,
+        answer: &Answer,
+        now: Time,
+    ) -> Result<MessageId> {
+        let (envelope, json) = response(config, asked, request, answer, now)?;
+        request.progress.handle_response(&envelope.id, answer.state, request.progress.seq + 1, envelope.ts);
+        request.due_at = request.due_at.filter(|_| !request.progress.has_ended());
+        let target = asked.sender.peer().map_or(Target::Local, |peer| Target::Node(peer.id.clone()));
+        if let Some(files) = &answer.files {
+            self.offer(&envelope.id, &target, files, asked.envelope.is_pull())?;
+        }
+        match &asked.envelope.request {
+            _ if target == Target::Local => {
+                drop(self.accept(config, &Arrival::own(config, &envelope, now), now)?)
+            }
+            Some(asking) if !asked.envelope.is_pull() => {
+                self.queue_response(
+                    &Route { target, port: asking.reply_port.get() },
+                    &envelope.id,
+                    &json,
+                    now,
+                )?;
+                request.notes.queued.push(envelope.id.clone());
+            }
+            _ => {}
+        }
+        request.latest = Some(RawValue::from_string(json)?);
+        Ok(envelope.id)
+    }
+}
+
+impl Request {
+    /// Whether a poll for news after `seq` makes pushing its responses needless.
+    pub fn awaits_push(&self, seq: i64) -> bool {
+        seq >= self.progress.seq && !self.notes.queued.is_empty()
+    }
+}
+
+/// The next response's envelope. It is final as made, since a polled copy must equal a pushed one.
+fn response(
+    config: &Config,
+    asked: &Asked<'_>,
+    request: &Request,
+    answer: &Answer,
+    now: Time,
+) -> Result<(Envelope, String)> {
+    // Only a tailpost asker writes our stable name, or takes `ext`.
+    let is_tailpost = asked.envelope.to.starts_with("node:") || asked.sender.peer().is_none();
+    let mut envelope = Envelope {
+        from: if is_tailpost { asked.envelope.to.clone() } else { asked.receiver.into() },
+        to: asked.envelope.from.clone(),
+        kind: Some(answer.state.kind().into()),
+        text: Some(answer.text.clone()),
+        reply_to: Some(request.id.clone()),
+        wake: Some(WakeLevel::None),
+        agent: asked.envelope.from_agent.clone(),
+        from_agent: asked.envelope.agent.clone(),
+        response: Some(Answering { state: answer.state, seq: request.progress.seq + 1 }),
+        ..Envelope::new(now)
+    };
+    if is_tailpost && !answer.links.is_empty() {
+        envelope.ext = Some(Box::new(Ext { links: answer.links.clone(), ..Ext::default() }));
+    } else if !answer.links.is_empty() {
+        envelope.text = Some(format!("{}\n{}", answer.text, answer.links.join("\n")));
+    }
+    if let Some(files) = &answer.files {
+        envelope.fetch = Some(files.offered());
+        let expires = (!asked.envelope.is_pull()).then(|| now + files.ttl);
+        envelope.locate_files(asked.receiver, config.port.get(), expires);
+    }
+    let json = envelope.to_json();
+    // Our own short notices must go out even under a tiny limit.
+    if json.len() > config.max_msg_bytes.max(2048) {
+        return Err(intake::too_large(config));
+    }
+    Ok((envelope, json))
+}
+
+/// The stored result's id, if `answer` repeats it.
+fn same_result(request: &Request, answer: &Answer) -> Result<MessageId> {
+    let stored: Envelope = serde_json::from_str(request.latest.as_deref().map_or("null", RawValue::get))?;
+    let files = |offered: &[crate::envelope::Offered]| {
+        offered.iter().map(|f| (f.name.clone(), f.sha256.clone())).collect::<Vec<_>>()
+    };
+    let offered = answer.files.as_ref().map(Attached::offered).unwrap_or_default();
+    let stored_links = stored.ext.iter().flat_map(|ext| &ext.links).map(String::as_str);
+    let said = |text, links: Vec<&str>| [vec![text], links].concat().join("\n");
+    let same_words = said(stored.text(), stored_links.collect())
+        == said(&answer.text, answer.links.iter().map(String::as_str).collect());
+    if request.progress.state == answer.state && same_words && files(stored.offered()) == files(&offered) {
+        return Ok(stored.id);
+    }
+    Err(Code::Conflict
+        .because(format!("{} already has a different final result ({})", request.id, request.progress.state))
+        .hint("a result cannot be changed; send a new message to correct it"))
+}

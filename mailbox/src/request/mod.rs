@@ -1,0 +1,180 @@
+//! Tracked requests, as the asker and the answerer each store them.
+
+mod incoming;
+mod outgoing;
+mod progress;
+mod staging;
+mod view;
+
+pub use incoming::{Answer, Responded};
+pub use progress::{Progress, RequestState};
+use rusqlite::params;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+pub use staging::Prepared;
+use tailpost_config::{Config, Time};
+pub use view::{Submission, View};
+
+use crate::inbox::PAGE_ROWS;
+use crate::outbox::LineId;
+use crate::store::{Json, Row};
+use crate::{Code, Db, MessageId, Result, Tx};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Direction {
+    Incoming,
+    Outgoing,
+}
+
+/// One side's knowledge of a request. Its envelope is in the inbox or the outbox.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Its place in the list of requests.
+    pub row: i64,
+    pub id: MessageId,
+    pub direction: Direction,
+    pub deadline: Time,
+    pub progress: Progress,
+    /// The latest response, whole.
+    pub latest: Option<Box<RawValue>>,
+    pub(crate) notes: Notes,
+    /// When the clock next changes something about it.
+    pub(crate) due_at: Option<Time>,
+    /// The line whose peer should be asked for news.
+    pub poll: Option<LineId>,
+}
+
+/// Bookkeeping that is no part of the request's state.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Notes {
+    /// The asker wants a notice when it ends.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub notify: bool,
+    /// The ending that the last notice told of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notified: Option<String>,
+    /// A response has come unasked, so the way back is open.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pushed: bool,
+    /// How far ahead of ours the peer's clock has shown itself to be.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_ahead: Option<u64>,
+    /// The answerer's responses that were put in the outbox.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub queued: Vec<MessageId>,
+}
+
+const SELECT: &str =
+    "SELECT rowid, id, direction, deadline, progress, latest, notes, due_at, poll FROM requests";
+
+impl Request {
+    pub(crate) fn new(id: &MessageId, direction: Direction, deadline: Time) -> Self {
+        let (progress, notes) = Default::default();
+        Self {
+            row: 0,
+            id: id.clone(),
+            direction,
+            deadline,
+            progress,
+            latest: None,
+            notes,
+            due_at: Some(deadline),
+            poll: None,
+        }
+    }
+
+    fn read(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            row: row.get(0)?,
+            id: row.parse(1)?,
+            direction: row.parse(2)?,
+            deadline: row.time(3)?,
+            progress: row.json(4)?,
+            latest: row.json(5)?,
+            notes: row.json(6)?,
+            due_at: row.maybe_time(7)?,
+            poll: row.get::<Option<i64>>(8)?.map(LineId),
+        })
+    }
+
+    pub fn is_overdue(&self, now: Time) -> bool {
+        now >= self.deadline && !self.progress.state.is_final()
+    }
+}
+
+impl Db<'_> {
+    pub fn request(&self, id: &MessageId, direction: Direction) -> Result<Option<Request>> {
+        self.one(
+            &format!("{SELECT} WHERE id = ?1 AND direction = ?2"),
+            (id, <&str>::from(direction)),
+            |row| Request::read(&row),
+        )
+    }
+
+    /// The request whose id is `typed`, or starts with it. Given no direction, our own comes first.
+    pub fn find_request(&self, typed: &str, direction: Option<Direction>) -> Result<Request> {
+        let directions = direction.map_or(vec![Direction::Outgoing, Direction::Incoming], |only| vec![only]);
+        let id = self.complete_id("requests", typed)?;
+        let found =
+            directions.into_iter().find_map(|direction| self.request(id.as_ref()?, direction).transpose());
+        found.unwrap_or_else(|| {
+            let which = direction.map_or("tracked".into(), |only| only.to_string());
+            Err(Code::NotFound
+                .because(format!("no {which} request has the id '{typed}'"))
+                .hint("see `tailpost request list`"))
+        })
+    }
+
+    /// The next requests before the cursor, newest first. An empty page is the end.
+    pub fn request_page(&self, before: i64, limit: u32) -> Result<Vec<Request>> {
+        let sql = format!("{SELECT} WHERE rowid < ?1 ORDER BY rowid DESC LIMIT ?2");
+        self.all(&sql, (before, limit.min(PAGE_ROWS / 8)), |row| Request::read(&row))
+    }
+
+    /// When [`Tx::tick_requests`] next has something to do.
+    pub fn next_request_due(&self) -> Result<Option<Time>> {
+        self.one("SELECT due_at FROM requests WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1", [], |row| {
+            row.time(0)
+        })
+    }
+}
+
+impl Tx<'_> {
+    /// Stores the timeouts that are due, and tells askers of endings. It does a bounded amount at a time.
+    pub fn tick_requests(&mut self, config: &Config, now: Time) -> Result<()> {
+        self.expire_outbox(now)?;
+        let sql = format!("{SELECT} WHERE due_at <= ?1 ORDER BY due_at LIMIT {PAGE_ROWS}");
+        for mut request in self.all(&sql, [now.millis()], |row| Request::read(&row))? {
+            match request.direction {
+                Direction::Incoming => self.tick_incoming(config, &mut request, now)?,
+                Direction::Outgoing => self.tick_outgoing(config, &mut request, now)?,
+            }
+            self.save_request(&request)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn save_request(&mut self, request: &Request) -> Result<()> {
+        self.effects.requests = true;
+        self.run(
+            "INSERT INTO requests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+            ON CONFLICT DO UPDATE SET progress = ?4, latest = ?5, notes = ?6, due_at = ?7, poll = ?8",
+            params![
+                request.id,
+                <&str>::from(request.direction),
+                request.deadline.millis(),
+                Json(&request.progress),
+                request.latest.as_deref().map(RawValue::get),
+                Json(&request.notes),
+                request.due_at.map(Time::millis),
+                request.poll.map(|line| line.0),
+            ],
+        )
+        .map(drop)
+    }
+}

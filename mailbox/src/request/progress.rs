@@ -1,0 +1,166 @@
+//! A request's state as a function of the responses seen, in whatever order they came.
+
+use serde::{Deserialize, Serialize};
+use tailpost_config::Time;
+
+use crate::MessageId;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RequestState {
+    /// No response yet.
+    #[default]
+    Pending,
+    Received,
+    Running,
+    /// The outcome is unknown. Only a final state replaces this.
+    TimedOut,
+    Completed,
+    Failed,
+    Rejected,
+    Blocked,
+}
+
+impl RequestState {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Rejected | Self::Blocked)
+    }
+
+    /// The `kind` of a response with this state.
+    pub fn kind(self) -> &'static str {
+        if matches!(self, Self::Received | Self::Running) { "request-receipt" } else { "request-result" }
+    }
+}
+
+/// Times are the responder's, so they do not depend on when a response happened to arrive.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub state: RequestState,
+    /// The highest that was applied.
+    pub seq: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timed_out_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub final_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub final_response_id: Option<MessageId>,
+}
+
+fn earliest(known: &mut Option<Time>, at: Time) {
+    *known = Some(known.map_or(at, |known| known.min(at)));
+}
+
+impl Progress {
+    /// Takes in one response. Gives whether it is now the latest.
+    pub fn handle_response(&mut self, id: &MessageId, state: RequestState, seq: i64, at: Time) -> bool {
+        // Even one that comes out of order is evidence.
+        match state {
+            RequestState::Received => earliest(&mut self.received_at, at),
+            RequestState::Running => {
+                earliest(&mut self.started_at, at);
+                self.progress_at = self.progress_at.max(Some(at));
+            }
+            RequestState::TimedOut => self.handle_timeout(at),
+            _ => {}
+        }
+        if seq <= self.seq || self.state.is_final() {
+            return false;
+        }
+        self.seq = seq;
+        if state.is_final() {
+            (self.final_at, self.final_response_id) = (Some(at), Some(id.clone()));
+        }
+        if state.is_final() || self.state != RequestState::TimedOut {
+            self.state = state;
+        }
+        true
+    }
+
+    /// The deadline has passed with no outcome known, by either side's clock.
+    pub fn handle_timeout(&mut self, at: Time) {
+        earliest(&mut self.timed_out_at, at);
+        if !self.state.is_final() {
+            self.state = RequestState::TimedOut;
+        }
+    }
+
+    pub fn is_late(&self, deadline: Time) -> bool {
+        self.final_at.is_some_and(|at| self.timed_out_at.is_some() || at > deadline)
+    }
+
+    /// Whether the request has an outcome or a stored timeout.
+    pub fn has_ended(&self) -> bool {
+        self.state.is_final() || self.state == RequestState::TimedOut
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::RequestState::{Blocked, Completed, Failed, Received, Running, TimedOut};
+    use super::*;
+
+    fn after(responses: &[RequestState], order: impl IntoIterator<Item = usize>) -> Progress {
+        let mut progress = Progress::default();
+        for index in order {
+            let seq = i64::try_from(index).unwrap() + 1;
+            let id = format!("response-{seq}").parse().unwrap();
+            progress.handle_response(&id, responses[index], seq, Time::from_millis(seq * 1000));
+        }
+        progress
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7766), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn order_loss_and_repetition_do_not_change_the_end(
+            runs in 0..4usize,
+            timed_out in any::<bool>(),
+            last in proptest::option::of(proptest::sample::select(vec![Completed, Failed, Blocked])),
+            picks in proptest::collection::vec(any::<proptest::sample::Index>(), 0..20),
+        ) {
+            let responses: Vec<_> =
+                [Received].into_iter().chain(vec![Running; runs]).chain(timed_out.then_some(TimedOut)).chain(last).collect();
+            let mut arrived: Vec<usize> = picks.iter().map(|pick| pick.index(responses.len())).collect();
+            let shuffled = after(&responses, arrived.iter().copied());
+            let with_last = after(&responses, arrived.iter().copied().chain([responses.len() - 1]));
+            arrived.sort_unstable();
+            arrived.dedup();
+            prop_assert_eq!(shuffled, after(&responses, arrived));
+
+            // Whatever else was lost, the last response alone settles the outcome.
+            let (whole, deadline) = (after(&responses, 0..responses.len()), 1000 * (i64::try_from(runs).unwrap() + 2));
+            let outcome = |p: &Progress| (p.state, p.seq, p.final_response_id.clone(), p.is_late(Time::from_millis(deadline)));
+            prop_assert_eq!(outcome(&with_last), outcome(&whole));
+            prop_assert_eq!(whole.is_late(Time::from_millis(deadline)), timed_out && last.is_some());
+        }
+    }
+
+    #[test]
+    fn a_final_state_is_never_replaced() {
+        assert_eq!(after(&[Received, Failed, Completed], 0..3).state, Failed);
+    }
+}
