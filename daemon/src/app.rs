@@ -100,7 +100,7 @@ impl App {
             health: Health::default(),
         });
         let writer = match role {
-            Bell::Daemon => Some(Writer::start(Store::open(&home, role)?, signals.clone())?),
+            Bell::Daemon => Some(Writer::start(&home, signals.clone())?),
             Bell::Command => None,
         };
         Ok(Self(Arc::new(Shared {

@@ -2,14 +2,17 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use tailpost_mailbox::{Code, Error, Result, Store, Tx};
+use tailpost_mailbox::home::Bell;
+use tailpost_mailbox::store::Effects;
+use tailpost_mailbox::{Code, Error, Home, Result, Store, Tx};
 use tokio::sync::oneshot;
 
 use crate::app::Signals;
 
 /// Bounds how long one transaction keeps a command waiting.
-const LARGEST_GROUP: usize = 512;
+const LONGEST_GROUP: Duration = Duration::from_millis(8);
 
 pub(crate) struct Writer(mpsc::Sender<Box<dyn Job>>);
 
@@ -51,7 +54,9 @@ impl<T: Send, F: FnOnce(&mut Tx<'_>) -> Result<T> + Send> Job for Change<T, F> {
 }
 
 impl Writer {
-    pub fn start(mut store: Store, signals: Arc<Signals>) -> Result<Self> {
+    pub fn start(home: &Home, signals: Arc<Signals>) -> Result<Self> {
+        let mut store = Store::open(home, Bell::Daemon)?;
+        let mut checkpoints = Checkpoints::start(home.clone())?;
         let (sender, waiting) = mpsc::channel::<Box<dyn Job>>();
         std::thread::Builder::new().name("writer".into()).spawn(move || {
             while let Ok(first) = waiting.recv() {
@@ -60,7 +65,9 @@ impl Writer {
                     .unwrap_or_else(|_| Err(Code::Storage.because("the writer panicked")));
                 signals.health.set("store", outcome.as_ref().err().map(ToString::to_string));
                 group.into_iter().for_each(|job| job.answer(outcome.as_ref().err()));
-                signals.committed(outcome.unwrap_or_default());
+                let (rows, effects) = outcome.unwrap_or_default();
+                signals.committed(effects);
+                checkpoints.count(rows);
             }
         })?;
         Ok(Self(sender))
@@ -77,15 +84,47 @@ impl Writer {
     }
 }
 
-/// Runs the group, and lets in what arrives meanwhile.
+/// Runs the group, and lets in what arrives meanwhile. Gives the number of rows written.
 fn commit(
     store: &mut Store,
     group: &mut Vec<Box<dyn Job>>,
     waiting: &mpsc::Receiver<Box<dyn Job>>,
-) -> Result<tailpost_mailbox::store::Effects> {
-    let ((), effects) = store.write(|tx| {
+) -> Result<(u64, Effects)> {
+    store.write(|tx| {
+        let (before, started) = (tx.changes(), Instant::now());
         group[0].run(tx)?;
-        waiting.try_iter().take(LARGEST_GROUP).try_for_each(|job| group.push_mut(job).run(tx))
-    })?;
-    Ok(effects)
+        while started.elapsed() < LONGEST_GROUP
+            && let Ok(job) = waiting.try_recv()
+        {
+            group.push_mut(job).run(tx)?;
+        }
+        Ok(tx.changes() - before)
+    })
+}
+
+/// Under load, a second thread copies the log into the database while the writer goes on.
+struct Checkpoints {
+    due: mpsc::SyncSender<()>,
+    rows: u64,
+}
+
+impl Checkpoints {
+    const EVERY_ROWS: u64 = 6000;
+
+    fn start(home: Home) -> Result<Self> {
+        let (due, asked) = mpsc::sync_channel(0);
+        std::thread::Builder::new().name("checkpoint".into()).spawn(move || {
+            let store = std::cell::LazyCell::new(|| Store::open(&home, Bell::Daemon));
+            // A failure only leaves the work to the writer, which reports it.
+            asked.iter().for_each(|()| drop(store.as_ref().map(Store::checkpoint)));
+        })?;
+        Ok(Self { due, rows: 0 })
+    }
+
+    fn count(&mut self, rows: u64) {
+        self.rows += rows;
+        if self.rows >= Self::EVERY_ROWS && self.due.try_send(()).is_ok() {
+            self.rows = 0;
+        }
+    }
 }

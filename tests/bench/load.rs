@@ -7,6 +7,8 @@ use tokio::net::TcpStream;
 
 use crate::report::{median, millis};
 
+/// Long enough for a new store's files to reach their working size.
+const WARM_UP: Duration = Duration::from_millis(400);
 const LENGTH: Duration = Duration::from_millis(1500);
 
 /// A server under test, and its protocol.
@@ -27,6 +29,11 @@ pub struct Figures {
 
 /// Keeps `senders` connections busy, each with one request of `count` messages at a time.
 pub fn drive(server: &dyn Server, senders: usize, count: usize) -> Figures {
+    drive_for(WARM_UP, server, 4, 100);
+    drive_for(LENGTH, server, senders, count)
+}
+
+pub fn drive_for(length: Duration, server: &dyn Server, senders: usize, count: usize) -> Figures {
     let before = server.stored();
     let streams: Vec<_> = (0..senders).map(|_| server.connect()).collect();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
@@ -35,7 +42,7 @@ pub fn drive(server: &dyn Server, senders: usize, count: usize) -> Figures {
         stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
         let mut stream = TcpStream::from_std(stream).unwrap();
         let (mut times, mut request, mut answer) = (Vec::new(), Vec::new(), Vec::with_capacity(1 << 17));
-        while started.elapsed() < LENGTH {
+        while started.elapsed() < length {
             request.clear();
             answer.clear();
             server.request(count, &mut request);

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 /// How often each measure is taken.
-pub const RUNS: usize = 5;
+pub const RUNS: usize = 3;
 
 pub fn median(mut values: Vec<f64>) -> f64 {
     percentile(&mut values, 50)

@@ -69,9 +69,9 @@ impl Store {
             .execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")?;
         schema::prepare(&connection, home, role)?;
         if role == Bell::Daemon {
-            // Each checkpoint costs two more fsyncs, so a busy writer takes them 32 MiB apart.
+            // The log is recycled at 16 MiB. By then `checkpoint` has usually done most of the copying.
             connection
-                .execute_batch("PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 67108864")?;
+                .execute_batch("PRAGMA wal_autocheckpoint = 4096; PRAGMA journal_size_limit = 67108864")?;
         }
         let bell = home::private().open(home.bell(role))?;
         Ok(Self { connection, home: home.clone(), gate, bell })
@@ -84,6 +84,11 @@ impl Store {
         let _end = Rollback(Db(&self.connection));
         schema::check(&db)?;
         query(&db)
+    }
+
+    /// Copies what it can from the log into the database, without holding up any writer.
+    pub fn checkpoint(&self) -> Result<()> {
+        Db(&self.connection).one("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())).map(drop)
     }
 
     /// Commits `change` to disk, and rings the bell. An error undoes all of it.
