@@ -24,7 +24,8 @@ fn main() -> ExitCode {
     let result = run(cli, &mut out);
     match out.finish(result) {
         None => ExitCode::SUCCESS,
-        Some(Code::Usage) => ExitCode::from(2),
+        Some(Code::Usage | Code::UnknownRole) => ExitCode::from(2),
+        Some(Code::NothingToClaim) => ExitCode::from(3),
         Some(_) => ExitCode::FAILURE,
     }
 }

@@ -66,6 +66,16 @@ impl Printer {
         self.broken.is_none()
     }
 
+    /// Prints one line of JSON of a stream, at once. Gives `false` once nobody is reading.
+    pub fn event(&mut self, data: &impl Serialize) -> bool {
+        match self.format {
+            Format::Envelope => self.write(format_args!("{{\"ok\":true,\"data\":{}}}\n", safe_json(data))),
+            Format::Text | Format::Json => self.write(format_args!("{}\n", safe_json(data))),
+        }
+        self.flush();
+        self.broken.is_none()
+    }
+
     /// Ends a list, and says `if_empty` if it had no rows.
     pub fn end_rows(&mut self, if_empty: &str) {
         if self.rows.is_none() {

@@ -2,6 +2,7 @@
 
 pub mod access;
 mod adapter;
+mod agent;
 mod dest;
 pub mod edit;
 pub mod lint;
@@ -14,15 +15,17 @@ mod settings;
 pub mod text;
 mod time;
 pub mod wake;
+pub mod yobiru;
 
 pub use adapter::{Adapter, Secret, UserPath, Webhook};
+pub use agent::{Agent, OnLeaseExpiry};
 pub use dest::{Dest, Host, Place};
 pub use names::{AgentName, Invalid, NodeId, WakeLevel};
 pub use parse::ConfigError;
 pub use principal::{Membership, Principal};
 pub use quiet::{ClockTime, QuietHours, Zone};
 pub use rule::{Miss, Rule, Term};
-pub use settings::{AccessMode, Agent, Config, DEFAULT_PORT, WakePolicy};
+pub use settings::{AccessMode, Config, DEFAULT_PORT, WakePolicy};
 pub use time::{Period, Time};
 
 /// Makes a type with `Display` and `FromStr` a JSON string.

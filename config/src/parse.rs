@@ -137,6 +137,12 @@ fn check(config: &Config) -> Result<(), Fault> {
         return Err(Fault::at(&["wake_adapter"], fault));
     }
     for (name, agent) in &config.agents {
+        if let Some(other) = agent.escalate_to.as_ref().filter(|other| !config.knows(other)) {
+            return Err(Fault::at(
+                &["agents", name.as_str(), "escalate_to"],
+                format!("there is no agent '{other}' on this machine"),
+            ));
+        }
         if let Some(fault) = agent.wake_adapter.as_ref().and_then(crate::Adapter::fault) {
             return Err(Fault::at(&["agents", name.as_str(), "wake_adapter"], fault));
         }

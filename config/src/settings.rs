@@ -1,5 +1,6 @@
 //! The keys of `config.json`. Their doc comments are the schema's descriptions.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::Hash;
 use std::marker::PhantomData;
@@ -11,7 +12,7 @@ use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{Adapter, AgentName, Period, QuietHours, Rule, UserPath, WakeLevel};
+use crate::{Adapter, Agent, AgentName, Period, QuietHours, Rule, UserPath, WakeLevel};
 
 pub const DEFAULT_PORT: u16 = 7766;
 
@@ -52,6 +53,8 @@ pub struct Config {
     /// This machine's agents, by name.
     #[serde(deserialize_with = "distinct_keys")]
     pub agents: IndexMap<AgentName, Agent>,
+    /// Roles that exist here even while no agent has them.
+    pub roles: Vec<String>,
 
     /// The port to listen on, and to dial when an address gives none.
     pub port: NonZeroU16,
@@ -93,6 +96,7 @@ impl Default for Config {
             self_agent: None,
             default_agent: None,
             agents: IndexMap::new(),
+            roles: Vec::new(),
             port: const { NonZeroU16::new(DEFAULT_PORT).unwrap() },
             bind: None,
             tailscale_socket: None,
@@ -129,19 +133,6 @@ pub struct WakePolicy {
     pub peers: IndexMap<Rule, WakeLevel>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Agent {
-    /// Wakes this agent.
-    pub wake_adapter: Option<Adapter>,
-    /// The most that any sender may disturb it.
-    pub wake_max: Option<WakeLevel>,
-    /// Replaces the top-level `wake_rate` for this agent.
-    pub wake_rate: Option<u32>,
-    /// If set, only peers that match one of these rules may write to it.
-    pub accept_from: Option<Vec<Rule>>,
-}
-
 impl Config {
     /// The JSON Schema of `config.json`.
     pub fn json_schema() -> serde_json::Value {
@@ -156,6 +147,11 @@ impl Config {
     /// Every agent that the config names, in file order.
     pub fn agent_names(&self) -> IndexSet<&AgentName> {
         self.agents.keys().chain(&self.default_agent).chain(&self.self_agent).collect()
+    }
+
+    /// An agent's settings, which are the defaults if it has none.
+    pub fn agent(&self, name: Option<&AgentName>) -> Cow<'_, Agent> {
+        name.and_then(|name| self.agents.get(name)).map_or_else(Cow::default, Cow::Borrowed)
     }
 
     pub fn knows(&self, name: &AgentName) -> bool {

@@ -15,6 +15,7 @@ pub mod serve;
 mod server;
 mod settings;
 mod wake;
+pub mod worker;
 mod writer;
 
 pub use app::App;

@@ -53,6 +53,8 @@ pub struct Info {
     pub node: String,
     pub capabilities: Vec<String>,
     pub agents: Vec<AgentInfo>,
+    /// Every role that exists there, whether or not an agent has it.
+    pub roles: Vec<String>,
     pub agents_total: usize,
     pub agents_truncated: bool,
     pub generated_at: Option<tailpost_config::Time>,
@@ -63,6 +65,8 @@ pub struct AgentInfo {
     pub agent: AgentName,
     #[serde(default)]
     pub default: bool,
+    #[serde(default)]
+    pub roles: Vec<String>,
     #[serde(default)]
     pub session: Option<serde_json::Value>,
 }

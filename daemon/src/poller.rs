@@ -167,7 +167,7 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
     let mut changed = app.signals.requests.subscribe();
     let (mut tasks, mut jobs) = (JoinSet::new(), HashSet::<Job>::new());
     loop {
-        app.tick_requests().await?;
+        app.tick().await?;
         for line in app.read(|db| db.polled_lines())? {
             let newest = app.read(|db| db.polled(line.id, i64::MAX, 8))?;
             for (_, id) in newest {
@@ -183,7 +183,7 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
         sleep(Duration::from_millis(10)).await;
         tokio::select! {
             _ = changed.changed() => {}
-            () = sleep_until(app.read(|db| db.next_request_due())?) => {}
+            () = sleep_until(app.next_tick()?) => {}
             Some(ended) = tasks.join_next() => drop(jobs.remove(&joined(ended)??)),
         }
     }

@@ -54,6 +54,21 @@ pub enum Code {
     TimedOut,
     /// A request certainly did not arrive.
     NeverRan,
+    /// The request key was first used for another recipient or content.
+    RequestKeyConflict,
+    UnknownRole,
+    /// No agent has the role, or several have.
+    RoleUnresolved,
+    NothingToClaim,
+    /// The message is claimed, and no token was given.
+    TokenRequired,
+    StaleToken,
+    /// The worker that a wait was following has gone.
+    OccupantGone,
+    /// Another worker has taken its place.
+    RunReplaced,
+    /// Nobody has claimed the message for a lease period.
+    WaitStalled,
     DaemonRunning,
     PortTaken,
     StoreTooNew,
@@ -85,6 +100,16 @@ impl Error {
     /// Adds the next step.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub fn reworded(mut self, message: String) -> Self {
+        self.0.message = message;
+        self
+    }
+
+    pub fn recoded(mut self, code: Code) -> Self {
+        self.0.code = code;
         self
     }
 

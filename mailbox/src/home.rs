@@ -38,8 +38,7 @@ impl Home {
         let home = Self(path);
         if !home.bells().is_dir() {
             make_dir(&home.0)?;
-            #[cfg(unix)]
-            fs_err::set_permissions(&home.0, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+            make_private(&home.0)?;
             make_dir(&home.state().join("locks"))?;
             make_dir(&home.bells())?;
         }
@@ -153,6 +152,11 @@ pub(crate) fn room_left(free: u64, adding: u64, reserve: u64) -> Result<u64> {
 pub struct Lock(File);
 
 impl Lock {
+    /// Ends a lock whose name will never be used again.
+    pub fn remove(self) {
+        let _ = fs_err::remove_file(self.0.path());
+    }
+
     /// Locks a file, unless another holder has it.
     pub fn try_on(file: File) -> Result<Option<Self>> {
         match FileExt::try_lock_exclusive(file.file()) {
@@ -191,6 +195,13 @@ pub fn make_dir(path: &Path) -> io::Result<()> {
         .create(path)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot make {}: {error}", path.display())))?;
     sync_dir(parent)
+}
+
+/// Closes an existing directory to others.
+pub fn make_private(path: &Path) -> io::Result<()> {
+    #[cfg(unix)]
+    fs_err::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    fs_err::metadata(path).map(drop)
 }
 
 /// Makes a directory's entries durable. Windows has no such call, and needs none.

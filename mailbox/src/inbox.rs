@@ -9,6 +9,7 @@ use tailpost_config::{AgentName, Time, WakeLevel};
 use crate::intake::WakeReport;
 use crate::store::{Json, Row};
 use crate::wakes::Wake;
+use crate::work::Work;
 use crate::{Code, Db, Envelope, MessageId, Result, Sender, Tx};
 
 /// Where a message stands as work.
@@ -29,16 +30,21 @@ use crate::{Code, Db, Envelope, MessageId, Result, Sender, Tx};
 #[strum(serialize_all = "lowercase")]
 pub enum State {
     Ready,
+    Claimed,
+    /// It waits for a person's decision.
+    Held,
     Done,
     /// Its wake level is `none`.
     Archived,
     /// Not work, and never listed: a response to one of our requests.
     Response,
+    /// Only its id and a hash are left, so that a repeat is still known.
+    Pruned,
 }
 
 impl State {
-    pub const PENDING: &[Self] = &[Self::Ready];
-    pub const LISTED: &[Self] = &[Self::Ready, Self::Done, Self::Archived];
+    pub const PENDING: &[Self] = &[Self::Ready, Self::Claimed, Self::Held];
+    pub const LISTED: &[Self] = &[Self::Ready, Self::Claimed, Self::Held, Self::Done, Self::Archived];
 
     pub fn is_pending(self) -> bool {
         Self::PENDING.contains(&self)
@@ -65,14 +71,17 @@ pub struct Message {
     pub acked_at: Option<Time>,
     /// It has files, and all of them are here and verified.
     pub files_fetched: bool,
+    /// `None` until it is claimed or has an outcome.
+    pub work: Option<Work>,
 }
 
 const SELECT: &str =
     "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, l.agent, m.agent_status,
         l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error,
-        d.fetched
+        d.fetched, k.record, k.token, k.due_at
     FROM messages m CROSS JOIN lanes l ON l.id = m.lane CROSS JOIN origins o ON o.id = m.origin
-    LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq";
+    LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq
+    LEFT JOIN work k ON k.seq = m.seq";
 
 impl Message {
     fn read(row: &Row<'_>) -> Result<Self> {
@@ -91,6 +100,7 @@ impl Message {
             acked_at: row.maybe_time(11)?,
             wake_delivery: Wake::read(row, 12)?,
             files_fetched: row.count(17)? > 0,
+            work: Work::read(row, 18)?,
             envelope,
         })
     }
@@ -185,6 +195,11 @@ impl Db<'_> {
         let sql = format!("SELECT coalesce(min(seq), 1) - 1 FROM ({})", merge_lanes("DESC"));
         let params = params![filter.agent.as_ref().map(AgentName::as_str), Json(&filter.states), 0, count];
         Ok(self.one(&sql, params, |row| row.get(0))?.unwrap_or(0))
+    }
+
+    /// The cursor of the newest message.
+    pub fn last_seq(&self) -> Result<i64> {
+        Ok(self.one("SELECT coalesce(max(seq), 0) FROM messages", [], |row| row.get(0))?.unwrap_or(0))
     }
 
     pub fn inbox_counts(&self) -> Result<Vec<Count>> {

@@ -198,7 +198,7 @@ impl Tx<'_> {
         if let Some(deadline) = arrival.envelope.deadline()
             && let Some(refusal) = self.open_incoming(config, arrival, deadline, now)?
         {
-            self.respond(config, &self.message_at(seq)?, &refusal, now)?;
+            self.respond(config, &self.message_at(seq)?, None, &refusal, now)?;
         }
         let no_adapter = wake.effective == WakeLevel::Now && adapter.is_none();
         let wake = WakeReport { effective: wake.effective, reason: wake.reason, no_adapter };

@@ -1,6 +1,7 @@
 //! A received message as users and adapters see it.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -9,6 +10,7 @@ use tailpost_config::{AgentName, Membership, NodeId, Time, WakeLevel, text};
 
 use crate::inbox::{Message, State};
 use crate::wakes::{Wake, WakeState};
+use crate::work::{HoldReason, Outcome, RunStatus, Work};
 use crate::{MessageId, Sender};
 
 /// What `show --json` prints and `inbox/ID.json` holds.
@@ -21,6 +23,8 @@ pub struct Record<'a> {
     wake_delivery: Option<WakeDelivery<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     acked_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    work: Option<&'a Work>,
 }
 
 #[derive(Serialize)]
@@ -96,7 +100,42 @@ pub struct InboxRow<'a> {
     pub files_fetched: bool,
     pub reply_to: Option<&'a MessageId>,
     pub title: Option<&'a str>,
+    pub tags: &'a [String],
     pub text_preview: &'a str,
+    /// What `watch --after` goes on from.
+    pub cursor: i64,
+    #[serde(flatten)]
+    pub work: Option<WorkRow<'a>>,
+}
+
+/// What a row adds once its message has been worked on.
+#[derive(Serialize)]
+pub struct WorkRow<'a> {
+    pub reason: Option<HoldReason>,
+    pub attempts: usize,
+    pub last_error: Option<&'a str>,
+    pub run_id: Option<&'a str>,
+    pub run_status: Option<RunStatus>,
+    pub artifacts: &'a [PathBuf],
+    pub retry_at: Option<Time>,
+    pub outcome: Option<&'a Outcome>,
+}
+
+impl<'a> From<&'a Work> for WorkRow<'a> {
+    fn from(work: &'a Work) -> Self {
+        let run = work.attempt().and_then(|attempt| attempt.run.as_ref());
+        let attempt_error = || work.attempts.iter().rev().find_map(|attempt| attempt.error.as_deref());
+        Self {
+            reason: work.hold.as_ref().map(|hold| hold.reason),
+            attempts: work.attempts.len(),
+            last_error: work.hold.as_ref().map(|hold| hold.error.as_str()).or_else(attempt_error),
+            run_id: run.map(|run| run.id.as_str()),
+            run_status: run.map(|run| run.status),
+            artifacts: run.map_or(&[], |run| &run.artifacts),
+            retry_at: work.retry_at,
+            outcome: work.outcome.as_ref(),
+        }
+    }
 }
 
 impl Message {
@@ -120,6 +159,7 @@ impl Message {
                 wake,
             }),
             acked_at: self.acked_at,
+            work: self.work.as_ref(),
         }
     }
 
@@ -142,6 +182,9 @@ impl Message {
             files_fetched: self.files_fetched,
             reply_to: envelope.reply_to.as_ref(),
             title: envelope.title(),
+            tags: envelope.ext.as_ref().map_or(&[], |ext| &ext.tags),
+            cursor: self.seq,
+            work: self.work.as_ref().map(Into::into),
             text_preview: text::prefix(envelope.text(), 500),
         }
     }

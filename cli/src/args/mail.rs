@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use tailpost_config::{AgentName, Dest, WakeLevel};
+use tailpost_config::{AgentName, Period, WakeLevel, text};
+use tailpost_daemon::ops::await_work::Until;
 use tailpost_mailbox::MessageId;
 use tailpost_mailbox::envelope::Transport;
+use tailpost_mailbox::inbox::State;
 use tailpost_mailbox::outbox::Delivery;
 
 use super::message_text;
+use super::work::{Token, not_blank};
 
 #[derive(Args)]
 pub struct Id {
@@ -22,6 +25,8 @@ pub struct Ids {
     /// Messages' ids, or unique starts of them
     #[arg(required = true, value_name = "ID")]
     pub ids: Vec<String>,
+    #[command(flatten)]
+    pub token: Token,
 }
 
 /// What `send` and `reply` share.
@@ -33,12 +38,27 @@ pub struct Message {
     /// A label for the receiver's programs. `request` makes it a tracked request [default: text]
     #[arg(long)]
     pub kind: Option<String>,
-    /// The agent that sends it [default: self_agent]
-    #[arg(long = "as", value_name = "AGENT")]
+    /// The agent that sends it [default: self_agent, else on this machine operator]
+    #[arg(long = "as", visible_alias = "from", value_name = "AGENT")]
     pub from_agent: Option<AgentName>,
     /// The agent that it is for
-    #[arg(long)]
+    #[arg(long, visible_alias = "to")]
     pub agent: Option<AgentName>,
+    /// A line that sums it up. With one, TEXT may be left out
+    #[arg(long, value_parser = not_blank)]
+    pub title: Option<String>,
+    /// Data for the receiver's programs
+    #[arg(long, value_name = "JSON|@FILE")]
+    pub payload: Option<String>,
+    /// A label for the receiver's programs (repeats)
+    #[arg(long = "tag", value_name = "TAG", value_parser = not_blank)]
+    pub tags: Vec<String>,
+    /// Your own name for this message. Sending it again gives the first receipt, and sends nothing
+    #[arg(long, visible_alias = "key", value_name = "KEY", value_parser = not_blank)]
+    pub request_key: Option<String>,
+    /// What other content under a used key does: fail, or keep the first
+    #[arg(long, value_name = "ACTION", value_parser = ["fail", "keep"], requires = "request_key")]
+    pub on_conflict: Option<String>,
     #[command(flatten)]
     pub files: Files,
 }
@@ -55,13 +75,27 @@ pub struct Files {
 
 #[derive(Args)]
 pub struct Send {
-    /// HOST[:PORT][/AGENT], @AGENT or localhost for this machine, or tag:NAME[/AGENT]
-    pub dest: Dest,
+    /// HOST[:PORT][/AGENT], @AGENT or localhost for this machine, or tag:NAME[/AGENT].
+    /// With --to or --role it may be left out, and means this machine
+    #[arg(allow_hyphen_values = true, value_parser = message_text)]
+    pub dest: Option<String>,
     /// The text, or - to read it from standard input
     #[arg(allow_hyphen_values = true, value_parser = message_text)]
-    pub text: String,
+    pub text: Option<String>,
     #[command(flatten)]
     pub message: Message,
+    /// Send it to the one agent that has this role
+    #[arg(long, conflicts_with = "agent")]
+    pub role: Option<String>,
+    /// Follow the message until its run has ended. For a peer this makes it a tracked request
+    #[arg(long)]
+    pub wait: bool,
+    /// Stop waiting at delivered, injected (claimed) or invoke-exit, whichever named comes first (repeats)
+    #[arg(long, value_name = "CONDITION", requires = "wait")]
+    pub until: Vec<Until>,
+    /// Give up waiting after this long. The message stays sent
+    #[arg(long, value_name = "DURATION", requires = "wait")]
+    pub timeout: Option<Period>,
     /// The id of the message that this follows
     #[arg(long, value_name = "ID", allow_hyphen_values = true)]
     pub reply_to: Option<MessageId>,
@@ -97,6 +131,8 @@ pub struct Reply {
     /// The port of the sender's daemon [default: ours]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: Option<u16>,
+    #[command(flatten)]
+    pub token: Token,
 }
 
 #[derive(Args)]
@@ -104,6 +140,12 @@ pub struct Inbox {
     /// Only what still needs attention
     #[arg(long)]
     pub pending: bool,
+    /// Only what is held, with the reason
+    #[arg(long, conflicts_with = "pending")]
+    pub unresolved: bool,
+    /// Only ready, claimed, held, done or archived messages (repeats)
+    #[arg(long, conflicts_with_all = ["pending", "unresolved"], value_parser = work_state)]
+    pub state: Vec<State>,
     /// Only one agent's mail
     #[arg(long)]
     pub agent: Option<AgentName>,
@@ -133,4 +175,11 @@ pub enum OutboxAction {
     Cancel(Id),
     /// Try every queued message now
     Flush,
+}
+
+fn work_state(text: &str) -> Result<State, String> {
+    text.parse()
+        .ok()
+        .filter(|state| State::LISTED.contains(state))
+        .ok_or_else(|| format!("use one of {}", text::list(State::LISTED)))
 }

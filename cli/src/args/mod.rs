@@ -3,6 +3,7 @@
 pub mod mail;
 pub mod policy;
 pub mod request;
+pub mod work;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -35,7 +36,7 @@ const GLOBAL: &str = "Global options";
 #[derive(Subcommand)]
 pub enum Command {
     /// Send a message
-    Send(mail::Send),
+    Send(Box<mail::Send>),
     /// Answer a message
     Reply(mail::Reply),
     /// List received messages, oldest first
@@ -48,11 +49,29 @@ pub enum Command {
     Fetch(mail::Id),
     /// Mark messages as dealt with
     Ack(mail::Ids),
+    /// Print pending messages, then each new one, as lines of JSON. It consumes nothing
+    Watch(work::Watch),
     /// List sent messages, or act on those that wait
     Outbox(mail::Outbox),
     /// Ask for work, answer, and learn what became of it
     #[command(subcommand)]
     Request(request::Request),
+    /// Take the next pending message, under a lease. Exits 3 if there is none
+    Claim(work::Claim),
+    /// Renew a claim's lease
+    Heartbeat(work::Heartbeat),
+    /// Pass a claim to the one owner who sees the work through
+    Handoff(work::Handoff),
+    /// Finish a claim with a result
+    Complete(work::Complete),
+    /// Finish a claim as failed, or ask for a retry
+    Fail(work::Fail),
+    /// Give a claim back
+    Release(work::Held),
+    /// Decide what becomes of a held message
+    Resolve(work::Resolve),
+    /// Run a command for each of an agent's messages
+    Work(work::Work),
     /// Show, change or explain who is admitted
     #[command(subcommand)]
     Policy(policy::Policy),
@@ -74,6 +93,13 @@ pub enum Command {
     Whoami,
     /// List the tailnet's machines, and which run tailpost or Yobiru
     Peers,
+    /// Show all that happened to a message, and what to do if it is stuck
+    Why(mail::Id),
+    /// Bring over a Yobiru home, without changing it
+    Import {
+        /// Its folder, usually ~/.tailmsg
+        dir: PathBuf,
+    },
 }
 
 impl Cli {

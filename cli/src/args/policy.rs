@@ -199,6 +199,9 @@ pub struct AddAgent {
     /// Let only the peers that match write to it (repeats)
     #[arg(long, value_name = "RULE")]
     pub accept_from: Vec<Rule>,
+    /// A role that `send --role` finds it by (repeats)
+    #[arg(long = "role", value_name = "ROLE", value_parser = super::work::not_blank)]
+    pub roles: Vec<String>,
     #[command(flatten)]
     pub consent: Consent,
 }

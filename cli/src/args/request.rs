@@ -48,6 +48,8 @@ pub struct Respond {
     pub state: RequestState,
     #[command(flatten)]
     pub files: Files,
+    #[command(flatten)]
+    pub token: super::work::Token,
 }
 
 fn states() -> impl TypedValueParser<Value = RequestState> {

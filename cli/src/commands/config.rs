@@ -115,7 +115,12 @@ pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
             out.end_rows("No agents yet. Add one with `tailpost agents add NAME --apply`.");
         }
         Some(AgentsAction::Add(add)) => {
-            let agent = NewAgent { name: add.name, default: add.default, accept_from: add.accept_from };
+            let agent = NewAgent {
+                name: add.name,
+                default: add.default,
+                accept_from: add.accept_from,
+                roles: add.roles,
+            };
             out.result(&app.add_agent(agent, add.consent.into()).await?, plan);
         }
         Some(AgentsAction::Remove { name, consent }) => {
@@ -129,6 +134,7 @@ pub fn agent_row(out: &mut Printer, agent: &AgentRow) {
     let facts = [
         agent.default.then(|| "default".into()),
         Some(agent.adapter.map_or("no wake adapter".into(), |kind| format!("woken by {kind}"))),
+        (!agent.roles.is_empty()).then(|| format!("roles [{}]", text::list(&agent.roles))),
         agent.wake_max.map(|max| format!("at most {max}")),
         agent.accept_from.as_ref().map(|rules| format!("only from [{}]", text::list(rules))),
     ];

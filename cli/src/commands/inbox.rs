@@ -10,15 +10,24 @@ use tailpost_mailbox::inbox::{Filter, Message, State};
 use tailpost_mailbox::record::InboxRow;
 use tailpost_mailbox::{Result, Sender};
 
-use crate::args::mail::Inbox;
+use crate::args::mail::{Ids, Inbox};
+use crate::args::work::{Token, Watch};
 use crate::print::{COLUMNS, Printer, local, preview, say};
 
-pub fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
-    let (states, limit) = if args.pending {
-        (State::PENDING, args.limit.map(Limit::Oldest))
-    } else {
-        (State::LISTED, args.limit.map(Limit::Newest))
+pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
+    app.tick_if_able().await;
+    let states = match (args.pending, args.unresolved) {
+        (true, _) => State::PENDING,
+        (_, true) => &[State::Held],
+        _ if args.state.is_empty() => State::LISTED,
+        _ => &args.state,
     };
+    // Of a queue one wants the head, and of a history the tail.
+    let limit = args.limit.map(if states.iter().all(|state| state.is_pending()) {
+        Limit::Oldest
+    } else {
+        Limit::Newest
+    });
     let filter = Filter { agent: args.agent, states: states.into() };
     let mut short_names = HashMap::new();
     app.list_inbox(&filter, limit.unwrap_or(Limit::All), |message| {
@@ -27,7 +36,11 @@ pub fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
             list_row(out, row, &address(message, name));
         })
     })?;
-    out.end_rows(if args.pending { "Nothing is pending." } else { "Nothing in the inbox." });
+    out.end_rows(if states == State::LISTED {
+        "Nothing in the inbox."
+    } else {
+        "Nothing like that in the inbox."
+    });
     Ok(())
 }
 
@@ -53,9 +66,31 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
         "     {}",
         preview(&format!("{kind}{files}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5)
     );
+    let Some(work) = &row.work else { return };
+    let attempts = text::count(work.attempts, "attempt");
+    match (work.reason, work.outcome) {
+        (Some(reason), _) => {
+            say!(out, "     held, {reason}, after {attempts}: {}", work.last_error.unwrap_or_default());
+            work.run_id
+                .zip(work.run_status)
+                .iter()
+                .for_each(|(id, status)| say!(out, "     run {id} {status}"));
+            work.artifacts.iter().for_each(|path| say!(out, "     {}", path.display()));
+        }
+        (_, Some(outcome)) => {
+            say!(
+                out,
+                "     {}",
+                preview(format!("{}: {}", outcome.state, outcome.text).trim_end_matches(": "), COLUMNS - 5)
+            );
+            outcome.links.iter().for_each(|link| say!(out, "     {link}"));
+        }
+        _ => say!(out, "     {}, {attempts}", row.state),
+    }
 }
 
-pub fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
+pub async fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
+    app.tick_if_able().await;
     let message = app.message(id)?;
     out.result(&message.record(), |out, _| describe(out, &message));
     Ok(())
@@ -83,7 +118,14 @@ pub fn describe(out: &mut Printer, message: &Message) {
         let attempts = text::count(wake.attempts, "attempt");
         out.field("adapter", format_args!("{}, {} after {attempts}{error}", wake.adapter, wake.state));
     }
-    out.field("state", message.state);
+    out.field(
+        "state",
+        if message.work.is_some() {
+            super::work::summary(&message.clone().into())
+        } else {
+            message.state.to_string()
+        },
+    );
     if let Some(ext) = &envelope.ext {
         ext.title.iter().for_each(|title| out.field("title", title));
         ext.tags.iter().for_each(|tag| out.field("tag", tag));
@@ -96,6 +138,11 @@ pub fn describe(out: &mut Printer, message: &Message) {
         out.field("file", format_args!("{} ({}, {whereabouts})", file.name, HumanBytes(file.size)));
     }
     out.quote(envelope.text());
+}
+
+pub async fn watch(app: &App, args: Watch, out: &mut Printer) -> Result<()> {
+    let after = args.after.map(|cursor| cursor.try_into().unwrap_or(i64::MAX));
+    app.watch(args.agent, after, |message| out.event(&message.row())).await
 }
 
 pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {
@@ -113,7 +160,9 @@ pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn ack(app: &App, ids: Vec<String>, out: &mut Printer) -> Result<()> {
+pub async fn ack(app: &App, args: Ids, out: &mut Printer) -> Result<()> {
+    let token = |id: &str| super::work::token_for(id, Token { token: args.token.token.clone() });
+    let ids = args.ids.iter().map(|id| (id.clone(), token(id))).collect();
     out.result(&app.ack(ids).await?, |out, all| {
         for acked in all {
             say!(out, "{}  {}", acked.id, if acked.already { "was already acked" } else { "acked" });

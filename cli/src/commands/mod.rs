@@ -4,13 +4,16 @@ mod config;
 #[cfg(unix)]
 mod demo;
 mod inbox;
+mod input;
 mod machine;
 mod outbox;
 mod policy;
 mod request;
 mod send;
+mod work;
 
 use tailpost_daemon::App;
+use tailpost_mailbox::work::Act;
 use tailpost_mailbox::{Home, Result};
 
 use crate::args::{Cli, Command};
@@ -26,15 +29,28 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Result::<App>::Ok(app)
     };
     match cli.command {
-        Command::Send(args) => send::send(&app()?, args, out).await,
+        Command::Send(args) => send::send(&app()?, *args, out).await,
         Command::Reply(args) => send::reply(&app()?, args, out).await,
-        Command::Inbox(args) => inbox::list(&app()?, args, out),
-        Command::Show(args) => inbox::show(&app()?, &args.id, out),
+        Command::Inbox(args) => inbox::list(&app()?, args, out).await,
+        Command::Show(args) => inbox::show(&app()?, &args.id, out).await,
         Command::Fetch(args) => inbox::fetch(&app()?, &args.id, out).await,
         Command::Request(args) => request::run(&app()?, args, out).await,
-        Command::Ack(args) => inbox::ack(&app()?, args.ids, out).await,
+        Command::Ack(args) => inbox::ack(&app()?, args, out).await,
         Command::Wake(args) => inbox::wake(&app()?, &args.id, out).await,
         Command::Outbox(args) => outbox::run(&app()?, args, out).await,
+        Command::Watch(args) => inbox::watch(&app()?, args, out).await,
+        Command::Claim(args) => work::claim(&app()?, args, out).await,
+        Command::Heartbeat(args) => {
+            work::act(&app()?, args.claim, Act::Heartbeat(args.lease.map(|lease| lease.0)), out).await
+        }
+        Command::Release(claim) => work::act(&app()?, claim, Act::Release, out).await,
+        Command::Handoff(args) => work::handoff(&app()?, args, out).await,
+        Command::Complete(args) => work::complete(&app()?, args, out).await,
+        Command::Fail(args) => work::fail(&app()?, args, out).await,
+        Command::Resolve(args) => work::resolve(&app()?, args, out).await,
+        Command::Work(args) => work::work(&app()?, args, out).await,
+        Command::Why(args) => work::why(&app()?, &args.id, out).await,
+        Command::Import { dir } => machine::import(&app()?, &dir, out).await,
         Command::Policy(args) => policy::run(&app()?, args, out).await,
         Command::WakeConfig(args) => config::wake_config(&app()?, *args, out).await,
         Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out),

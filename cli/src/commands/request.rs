@@ -7,7 +7,8 @@ use tailpost_mailbox::envelope::Transport;
 use tailpost_mailbox::request::{Direction, RequestState, Responded, View};
 use tailpost_mailbox::{Code, Result};
 
-use super::send::{self, read_text, waking};
+use super::input::read_text;
+use super::send::{self, waking};
 use crate::args::request::Request;
 use crate::print::{Printer, local, note, say};
 
@@ -28,7 +29,16 @@ pub async fn run(app: &App, args: Request, out: &mut Printer) -> Result<()> {
                 files: files.files,
                 ttl_hours: files.ttl_hours,
             };
-            return responded(app, &app.respond(&args.request.id, response).await?, out);
+            return responded(
+                app,
+                &app.respond(
+                    &args.request.id,
+                    super::work::token_for(&args.request.id, args.token),
+                    response,
+                )
+                .await?,
+                out,
+            );
         }
         Request::Status(args) => {
             out.result(&app.request_status(&args.request.id, args.direction, args.refresh).await?, status)

@@ -1,46 +1,143 @@
 //! `send` and `reply`.
 
-use std::io::Read;
-
-use tailpost_config::{Place, WakeLevel};
+use tailpost_config::{Dest, Place, WakeLevel};
 use tailpost_daemon::App;
+use tailpost_daemon::ops::await_work::{Until, Waited};
 use tailpost_daemon::ops::outbox::OutboxRow;
-use tailpost_daemon::ops::send::{Draft, Replied, Sent, Tracking, refusal};
+use tailpost_daemon::ops::send::{Draft, Replied, RequestKey, Sent, Tracking, refusal};
+use tailpost_mailbox::envelope::Ext;
 use tailpost_mailbox::outbox::Delivery;
 use tailpost_mailbox::{Code, Result, intake};
 
+use super::input::{read_json, read_text};
 use crate::args::mail;
 use crate::print::{Printer, local, note, say};
 
-pub async fn send(app: &App, args: mail::Send, out: &mut Printer) -> Result<()> {
-    let mut dest = args.dest;
-    match (&dest.agent, &args.message.agent) {
-        (Some(one), Some(other)) if one != other => {
+pub async fn send(app: &App, mut args: mail::Send, out: &mut Printer) -> Result<()> {
+    let (dest, text) = address(app, &args).await?;
+    let until = args.wait.then(|| args.until.iter().copied().min().unwrap_or(Until::InvokeExit));
+    let is_tag = matches!(dest.place, Place::Tag(_));
+    if until.is_some() && is_tag {
+        return Err(Code::Usage.because("--wait follows one message, and a tag makes several"));
+    }
+    if until > Some(Until::Delivered) && !app.is_local(&dest).await? {
+        if args.message.kind.get_or_insert_with(|| "request".into()) != "request"
+            || args.tracking.legacy_request
+        {
             return Err(Code::Usage
-                .because(format!("the address names the agent '{one}', but --agent names '{other}'")));
+                .because("waiting on a peer makes this a tracked request, so its kind must be request"));
         }
-        (_, agent) => dest.agent = dest.agent.or(agent.clone()),
+        // The deadline must not end the wait before its own --timeout does.
+        let seconds = args
+            .timeout
+            .map(|limit| u32::try_from(limit.0.as_secs()).unwrap_or(u32::MAX).clamp(900, 604_800));
+        args.tracking.timeout_seconds = args.tracking.timeout_seconds.or(seconds);
     }
     let tracking = tracking(&args.tracking, args.message.kind.as_deref())?;
     if tracking.is_some() && args.reply_to.is_some() {
         return Err(Code::Usage.because("a tracked request cannot have --reply-to"));
     }
-    let draft = Draft { reply_to: args.reply_to, tracking, ..draft(app, &args.text, args.message)? };
-    let sent = app.send(&dest, draft).await?;
-    report(&sent, matches!(dest.place, Place::Tag(_)), out)
+    let draft = Draft { reply_to: args.reply_to, tracking, ..draft(app, &text, args.message)? };
+    let occupants = if args.wait { app.occupants().await? } else { Vec::new() };
+    let mut sent = app.send(&dest, draft).await?;
+    let Some(until) = until.filter(|_| refusal(&sent).is_none()) else { return report(&sent, is_tag, out) };
+    let mut sent = sent.remove(0);
+    if out.is_text() {
+        describe(out, &sent.row, false);
+        out.flush();
+    }
+    let waited = app.await_sent(&sent.row.id, until, args.timeout.map(|limit| limit.0), &occupants).await;
+    let failure = waited
+        .as_ref()
+        .err()
+        .map(|error| error.clone().reworded(format!("{error}; {} stays sent", sent.row.id)));
+    sent.row = app.sent_row(&sent.row.id)?;
+    sent.wait = Some(waited.unwrap_or_default());
+    out.result(&sent, |out, sent| sent.wait.iter().for_each(|waited| describe_wait(out, waited)));
+    failure.map_or(Ok(()), Err)
+}
+
+/// Sorts out `[DEST] [TEXT]`, and finds the agent.
+async fn address(app: &App, args: &mail::Send) -> Result<(Dest, String)> {
+    let names_agent = args.message.agent.is_some() || args.role.is_some();
+    let has_title = args.message.title.is_some();
+    let (mut dest, text): (Dest, _) = match (&args.dest, &args.text) {
+        (Some(dest), Some(text)) => (dest.parse()?, text.clone()),
+        (Some(only), None) if names_agent => match only.parse::<Dest>() {
+            // With a title either may have been left out, so it is the address only if it names a machine.
+            Ok(dest)
+                if has_title
+                    && (!matches!(dest.place, Place::Host(_)) || app.is_local(&dest).await.is_ok()) =>
+            {
+                (dest, String::new())
+            }
+            _ => (Dest::local(None), only.clone()),
+        },
+        (Some(dest), None) if has_title => (dest.parse()?, String::new()),
+        (None, _) if names_agent && has_title => (Dest::local(None), String::new()),
+        _ => {
+            return Err(Code::Usage
+                .because("give an address and a text")
+                .hint("as in: tailpost send dev-server/codex 'build is red'"));
+        }
+    };
+    let agent = match &args.role {
+        Some(role) => Some(app.agent_in_role(&dest, role).await?),
+        None => args.message.agent.clone(),
+    };
+    if let (Some(one), Some(other)) = (&dest.agent, &agent)
+        && one != other
+    {
+        return Err(Code::Usage
+            .because(format!("the address names the agent '{one}', but an option names '{other}'")));
+    }
+    dest.agent = dest.agent.or(agent);
+    Ok((dest, text))
+}
+
+fn describe_wait(out: &mut Printer, waited: &Waited) {
+    waited.satisfied.iter().for_each(|until| say!(out, "  reached {until}"));
+    if let Some(work) = &waited.work {
+        say!(out, "  {}", super::work::summary(work));
+        work.outcome.iter().for_each(|outcome| out.quote(&outcome.text));
+    }
+    if let Some(view) = &waited.request {
+        say!(out, "  {}", view.state);
+        view.answer().iter().for_each(|answer| out.quote(answer.text()));
+    }
 }
 
 pub async fn reply(app: &App, args: mail::Reply, out: &mut Printer) -> Result<()> {
-    let agent = args.message.agent.clone();
-    match app.reply(&args.to.id, agent, args.port, draft(app, &args.text, args.message)?).await? {
+    let (agent, token) = (args.message.agent.clone(), super::work::token_for(&args.to.id, args.token));
+    match app
+        .reply(&args.to.id, agent, args.port, Draft { token, ..draft(app, &args.text, args.message)? })
+        .await?
+    {
         Replied::Sent(sent) => report(&[*sent], false, out),
         Replied::Responded(responded) => super::request::responded(app, &responded, out),
     }
 }
 
 fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
-    let mail::Message { wake, kind, from_agent, files: mail::Files { files, ttl_hours }, .. } = args;
-    Ok(Draft { text: read_text(app, text)?, kind, wake, from_agent, files, ttl_hours, ..Draft::default() })
+    let mail::Message {
+        wake, kind, from_agent, title, tags, files: mail::Files { files, ttl_hours }, ..
+    } = args;
+    let payload = args.payload.map(|payload| read_json(app, "--payload", &payload)).transpose()?;
+    let key = args
+        .request_key
+        .map(|key| RequestKey { key, keep_first: args.on_conflict.as_deref() == Some("keep") });
+    let ext = Ext { title, payload, tags, ..Ext::default() };
+    Ok(Draft {
+        text: read_text(app, text)?,
+        kind,
+        wake,
+        from_agent,
+        files,
+        ttl_hours,
+        ext,
+        key,
+        ..Draft::default()
+    })
 }
 
 fn tracking(args: &mail::Tracking, kind: Option<&str>) -> Result<Option<Tracking>> {
@@ -57,24 +154,12 @@ fn tracking(args: &mail::Tracking, kind: Option<&str>) -> Result<Option<Tracking
     Ok((kind == Some("request") && !legacy_request).then_some(tracking))
 }
 
-/// The text itself, or standard input for `-`. Endless input is refused at the limit.
-pub fn read_text(app: &App, text: &str) -> Result<String> {
-    if text != "-" {
-        return Ok(text.into());
-    }
-    let (config, mut bytes) = (app.config(), Vec::new());
-    if std::io::stdin().take(config.max_msg_bytes as u64 + 1).read_to_end(&mut bytes)? > config.max_msg_bytes
-    {
-        return Err(intake::too_large(&config));
-    }
-    String::from_utf8(bytes).map_err(|_| {
-        Code::Usage.because("standard input is not UTF-8 text").hint("send other data with --file")
-    })
-}
-
 pub fn report(sent: &[Sent], as_list: bool, out: &mut Printer) -> Result<()> {
     let tell = |out: &mut Printer, sent: &Sent| {
         describe(out, &sent.row, as_list);
+        if sent.replayed {
+            say!(out, "  this is the first receipt for that key; nothing new was sent");
+        }
         if let Some(request) = sent.request.as_ref().filter(|_| sent.row.state != Delivery::Refused) {
             say!(out, "  due by {}; see `tailpost request wait {}`", local(request.deadline), sent.row.id);
         }

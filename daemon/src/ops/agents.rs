@@ -16,6 +16,7 @@ pub struct AgentRow {
     pub adapter: Option<&'static str>,
     pub wake_max: Option<WakeLevel>,
     pub accept_from: Option<Vec<Rule>>,
+    pub roles: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -23,6 +24,7 @@ pub struct NewAgent {
     pub name: AgentName,
     pub default: bool,
     pub accept_from: Vec<Rule>,
+    pub roles: Vec<String>,
 }
 
 impl App {
@@ -36,6 +38,7 @@ impl App {
                 adapter: config.adapter_for(Some(name)).map(tailpost_config::Adapter::kind),
                 wake_max: agent.wake_max,
                 accept_from: agent.accept_from,
+                roles: agent.roles,
             }
         };
         config.agent_names().into_iter().map(row).collect()
@@ -49,6 +52,7 @@ impl App {
             draft.set(&["agents", name], serde_json::json!({}))?;
         }
         draft.set_some(&["default_agent"], agent.default.then_some(name))?;
+        agent.roles.iter().for_each(|role| draft.editor.push(&["agents", name, "roles"], role));
         for rule in &agent.accept_from {
             let rule = self.pin(rule, &mut draft).await?;
             draft.editor.push(&["agents", name, "accept_from"], rule);

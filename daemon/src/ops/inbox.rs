@@ -1,7 +1,8 @@
 //! Reading the inbox, consuming a message, and waking its agent again.
 
 use serde::Serialize;
-use tailpost_mailbox::inbox::{Filter, Message};
+use tailpost_config::{AgentName, WakeLevel};
+use tailpost_mailbox::inbox::{Filter, Message, State};
 use tailpost_mailbox::wakes::{Wake, WakeState};
 use tailpost_mailbox::{Code, MessageId, Result};
 
@@ -46,17 +47,59 @@ impl App {
         Ok(())
     }
 
+    /// Visits the pending messages, then each new one as it comes, until `visit` gives `false`.
+    /// From a cursor it visits everything since, so that a watcher which was away misses nothing.
+    pub async fn watch(
+        &self,
+        agent: Option<AgentName>,
+        after: Option<i64>,
+        mut visit: impl FnMut(&Message) -> bool,
+    ) -> Result<()> {
+        agent.iter().try_for_each(|agent| self.require_inbox(agent))?;
+        let mut changes = self.changes();
+        let newest = self.read(|db| db.last_seq())?;
+        if after.is_some_and(|after| after > newest) {
+            return Err(
+                Code::Usage.because("that cursor is not from this inbox: it is past the newest message")
+            );
+        }
+        let mut reading = true;
+        if after.is_none() {
+            let pending = Filter { agent: agent.clone(), states: State::PENDING.into() };
+            self.list_inbox(&pending, Limit::All, |message| {
+                message.seq <= newest && {
+                    reading = visit(message);
+                    reading
+                }
+            })?;
+        }
+        let (filter, mut cursor) =
+            (Filter { agent, states: [State::PENDING, &[State::Done]].concat() }, after.unwrap_or(newest));
+        while reading {
+            let page = self.read(|db| db.inbox_page(&filter, cursor, u32::MAX))?;
+            match page.last() {
+                Some(last) => cursor = last.seq,
+                None => changes.next().await,
+            }
+            reading = page.iter().filter(|message| message.wake.effective != WakeLevel::None).all(&mut visit);
+        }
+        Ok(())
+    }
+
     pub fn message(&self, id: &str) -> Result<Message> {
         self.read(|db| db.find_message(id))
     }
 
-    /// Acks all of the messages, or none.
-    pub async fn ack(&self, ids: Vec<String>) -> Result<Vec<Acked>> {
-        self.tick_requests().await?;
-        self.change(move |tx, _, now| {
-            let each = |id: &String| {
+    /// Acks all of the messages, or none. A claimed one needs its token.
+    pub async fn ack(&self, ids: Vec<(String, Option<String>)>) -> Result<Vec<Acked>> {
+        self.tick().await?;
+        self.change(move |tx, config, now| {
+            let each = |(id, token): &(String, Option<String>)| {
                 let message = tx.find_message(id)?;
-                Ok(Acked { already: !tx.ack(&message, now)?, id: message.envelope.id })
+                Ok(Acked {
+                    already: !tx.ack(config, &message, token.as_deref(), now)?,
+                    id: message.envelope.id,
+                })
             };
             ids.iter().map(each).collect()
         })

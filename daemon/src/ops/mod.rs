@@ -1,12 +1,18 @@
 //! The operations behind commands and MCP tools. Each gives data, and prints nothing.
 
 pub mod agents;
+pub mod await_work;
 pub mod explain;
+pub mod import;
 pub mod inbox;
+mod order;
 pub mod outbox;
 pub mod peers;
 pub mod plan;
 pub mod policy;
 pub mod requests;
+pub mod roles;
 pub mod send;
 pub mod wake_config;
+pub mod why;
+pub mod work;

@@ -6,12 +6,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::Serialize;
 use tailpost_config::Time;
+use tailpost_mailbox::inbox::Message;
 use tailpost_mailbox::outbox::{Delivery, Entry, backoff};
 use tailpost_mailbox::request::{Answer, Direction, RequestState, Responded, View};
 use tailpost_mailbox::{Code, Error, Result};
 use tokio::time::{sleep, timeout};
 
 use super::send::{PATIENCE, Sent};
+use super::work::By;
 use crate::App;
 use crate::link::CONNECT;
 use crate::serve::sleep_until;
@@ -24,6 +26,21 @@ pub struct Response {
     pub links: Vec<String>,
     pub files: Vec<PathBuf>,
     pub ttl_hours: Option<f64>,
+}
+
+impl Response {
+    pub fn new(state: RequestState, text: String) -> Self {
+        Self { state, text, links: Vec::new(), files: Vec::new(), ttl_hours: None }
+    }
+
+    pub(super) fn check_ttl(&self, message: &Message) -> Result<()> {
+        if message.envelope.is_pull() && self.ttl_hours.is_some() {
+            return Err(Code::Usage.because(
+                "--ttl-hours does not apply: a pull request's result files stay until they are pruned",
+            ));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -81,22 +98,26 @@ pub fn shortfall(view: &View) -> Option<Error> {
 
 impl App {
     /// Answers a request along the route that it came by.
-    pub async fn respond(&self, id: &str, response: Response) -> Result<Responded> {
+    pub async fn respond(&self, id: &str, token: Option<String>, response: Response) -> Result<Responded> {
         let message = self.message(id)?;
-        if message.envelope.is_pull() && response.ttl_hours.is_some() {
-            return Err(Code::Usage.because(
-                "--ttl-hours does not apply: a pull request's result files stay until they are pruned",
-            ));
+        response.check_ttl(&message)?;
+        if response.state.is_final()
+            && message.envelope.request.is_some()
+            && let Some(responded) =
+                self.finish_work(id, By::Token(token.clone()), response.clone()).await?.response
+        {
+            return Ok(responded);
         }
         let (snapshot, since) = (self.snapshot(&response.files, response.ttl_hours).await?, Time::now());
         let answer = Answer {
-            state: response.state,
-            text: response.text,
             links: response.links,
             files: snapshot.attached.clone(),
+            ..Answer::new(response.state, response.text)
         };
         let responded = self
-            .change(move |tx, config, now| tx.respond(config, &tx.message_at(message.seq)?, &answer, now))
+            .change(move |tx, config, now| {
+                tx.respond(config, &tx.message_at(message.seq)?, token.as_deref(), &answer, now)
+            })
             .await?;
         self.hurry_response(&responded, since).await;
         Ok(responded)
@@ -196,17 +217,25 @@ impl App {
 
     /// Does for one request what a daemon would: delivers it, then asks for news.
     async fn chase(&self, id: &str) -> Result<()> {
-        for failures in 1.. {
+        let entry = self.deliver(id).await?;
+        self.follow(&entry, Duration::from_secs(2), || Ok(entry.may_have_arrived())).await
+    }
+
+    /// Waits until an entry has left the queue. With no daemon, it makes the attempts itself.
+    pub(super) async fn deliver(&self, id: &str) -> Result<Entry> {
+        let mut failures = 0;
+        loop {
             let entry = self.read(|db| db.find_entry(id))?;
             if entry.state != Delivery::Queued {
-                return self.follow(&entry, Duration::from_secs(2), || Ok(entry.may_have_arrived())).await;
+                return Ok(entry);
+            }
+            if failures > 0 {
+                sleep(backoff(failures, None, rand::random()).min(Duration::from_secs(2))).await;
+                self.tick_requests().await?;
             }
             self.await_attempt(&entry.line, entry.seq, Time::now(), CONNECT).await?;
-            if self.read(|db| db.find_entry(id))?.state == Delivery::Queued {
-                sleep(backoff(failures, None, rand::random()).min(Duration::from_secs(2))).await;
-            }
+            failures += 1;
         }
-        Ok(())
     }
 
     /// Takes up a pull request whose submission was cut short.

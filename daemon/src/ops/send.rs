@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use tailpost_config::{AgentName, Config, Dest, Place, Time, WakeLevel, text};
-use tailpost_mailbox::envelope::{Asking, Transport};
-use tailpost_mailbox::files::{Attached, new_token};
-use tailpost_mailbox::outbox::{Delivery, Entry, Letter, Route, Target};
+use tailpost_mailbox::envelope::{Ext, Transport};
+use tailpost_mailbox::outbox::{Delivery, Entry, Route, Target};
 use tailpost_mailbox::request::{RequestState, Responded, Submission};
-use tailpost_mailbox::{Code, Envelope, Error, MessageId, Result, Sender};
+use tailpost_mailbox::{Code, Error, MessageId, Result, Sender};
 use tailpost_tailnet::Node;
 
+use super::order::Order;
 use super::outbox::OutboxRow;
 use super::requests::Response;
 use crate::App;
@@ -33,6 +33,18 @@ pub struct Draft {
     pub ttl_hours: Option<f64>,
     /// Makes it a tracked request.
     pub tracking: Option<Tracking>,
+    pub ext: Ext,
+    pub key: Option<RequestKey>,
+    /// The claim's token, for a reply that completes a claimed request.
+    pub token: Option<String>,
+}
+
+/// The sending agent's own name for a message, so that sending it again sends nothing.
+#[derive(Clone, Debug)]
+pub struct RequestKey {
+    pub key: String,
+    /// Other content under the same key gets the first receipt, instead of an error.
+    pub keep_first: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +72,10 @@ pub struct Sent {
     #[serde(flatten)]
     pub row: OutboxRow,
     pub replayed: bool,
+    #[serde(rename = "requestKey", skip_serializing_if = "Option::is_none")]
+    pub request_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait: Option<super::await_work::Waited>,
     pub files: Vec<String>,
     #[serde(flatten)]
     pub request: Option<Submitted>,
@@ -117,7 +133,8 @@ impl App {
         {
             require_agent(&self.config(), agent)?;
         }
-        self.post(routes, dest.agent.as_ref().map(ToString::to_string), draft).await
+        let tag = matches!(dest.place, Place::Tag(_)).then(|| dest.to_string());
+        self.post(routes, tag, dest.agent.as_ref().map(ToString::to_string), draft).await
     }
 
     /// Answers a message's verified sender, whatever that node is called by now.
@@ -140,16 +157,17 @@ impl App {
                 || port.is_some()
                 || draft.kind.is_some()
                 || draft.wake.is_some()
+                || !draft.ext.is_empty()
                 || other_agent
             {
                 return Err(Code::Usage
                     .because("a request's result goes back the way that it came, and wakes nobody")
-                    .hint("leave out --agent, --as, --port, --kind and --wake"));
+                    .hint("leave out --agent, --as, --port, --kind, --wake, --title, --payload and --tag"));
             }
-            let Draft { text, files, ttl_hours, .. } = draft;
+            let Draft { text, files, ttl_hours, token, .. } = draft;
             let response =
                 Response { state: RequestState::Completed, text, links: Vec::new(), files, ttl_hours };
-            return self.respond(message.id().as_str(), response).await.map(Replied::Responded);
+            return self.respond(message.id().as_str(), token, response).await.map(Replied::Responded);
         }
         let route = match &message.sender {
             Sender::Local => Route::LOCAL,
@@ -158,7 +176,16 @@ impl App {
         draft.reply_to = Some(message.id().clone());
         draft.from_agent = draft.from_agent.or(message.to.agent.filter(|agent| config.knows(agent)));
         let agent = agent.map(|agent| agent.to_string()).or(message.envelope.from_agent);
-        Ok(Replied::Sent(Box::new(self.post(vec![route], agent, draft).await?.remove(0))))
+        Ok(Replied::Sent(Box::new(self.post(vec![route], None, agent, draft).await?.remove(0))))
+    }
+
+    /// Whether an address is this machine. It fails if it is no machine at all.
+    pub async fn is_local(&self, dest: &Dest) -> Result<bool> {
+        Ok(self.routes(dest).await? == [Route::LOCAL])
+    }
+
+    pub fn sent_row(&self, id: &MessageId) -> Result<OutboxRow> {
+        Ok(self.outbox_row(self.read(|db| db.find_entry(id.as_str()))?))
     }
 
     pub(crate) async fn routes(&self, dest: &Dest) -> Result<Vec<Route>> {
@@ -197,23 +224,22 @@ impl App {
         Ok(nodes)
     }
 
-    async fn post(&self, routes: Vec<Route>, agent: Option<String>, draft: Draft) -> Result<Vec<Sent>> {
+    async fn post(
+        &self,
+        routes: Vec<Route>,
+        tag: Option<String>,
+        agent: Option<String>,
+        draft: Draft,
+    ) -> Result<Vec<Sent>> {
         let snapshot = self.snapshot(&draft.files, draft.ttl_hours).await?;
         let (files, since) = (snapshot.attached.clone(), Time::now());
-        let entries = self
-            .change(move |tx, config, now| {
-                let each = |route: &Route| {
-                    let envelope = envelope(config, route, agent.clone(), &draft, now);
-                    // Uploaded files are not needed once the request is delivered.
-                    let ttl = |files: &Attached| if envelope.is_pull() { Duration::ZERO } else { files.ttl };
-                    let files =
-                        files.clone().map(|files| Attached { token: new_token(), ttl: ttl(&files), ..files });
-                    let notify = draft.tracking.is_some_and(|tracking| tracking.notify);
-                    tx.post(config, route, Letter { envelope, files, notify }, now)
-                };
-                routes.iter().map(each).collect::<Result<Vec<Entry>>>()
-            })
-            .await?;
+        let request_key = draft.key.as_ref().map(|key| key.key.clone());
+        let order = Order { routes, tag, agent, draft, files };
+        let (entries, replayed) = self.change(move |tx, config, now| order.place(tx, config, now)).await?;
+        let receipt = |entry| Sent { replayed, request_key: request_key.clone(), ..self.sent(entry) };
+        if replayed {
+            return Ok(entries.into_iter().map(receipt).collect());
+        }
         for entry in
             entries.iter().filter(|entry| entry.line.route == Route::LOCAL && entry.envelope.file_count() > 0)
         {
@@ -229,7 +255,7 @@ impl App {
         // The messages are stored, so their ids must be printed whatever goes wrong from here on.
         futures_util::future::join_all(waits).await;
         let latest = |entry: Entry| self.read(|db| db.entry(entry.id())).ok().flatten().unwrap_or(entry);
-        Ok(entries.into_iter().map(|entry| self.sent(latest(entry))).collect())
+        Ok(entries.into_iter().map(|entry| receipt(latest(entry))).collect())
     }
 
     pub(super) fn sent(&self, mut entry: Entry) -> Sent {
@@ -248,6 +274,8 @@ impl App {
         };
         Sent {
             replayed: false,
+            request_key: None,
+            wait: None,
             files: envelope.attachments().into_iter().map(|file| file.name).collect(),
             request: envelope.deadline().map(submitted),
             needs_daemon: (queued || has_duty) && self.home.daemon_runs() == Ok(false),
@@ -258,31 +286,5 @@ impl App {
     fn is_offline(&self, entry: &Entry) -> bool {
         let Target::Node(id) = &entry.line.route.target else { return false };
         self.read(|db| db.peer::<Node>(id)).is_ok_and(|node| node.is_some_and(|node| !node.online))
-    }
-}
-
-/// The courier fills in `from` and `to`, once it knows what the peer understands.
-fn envelope(config: &Config, route: &Route, agent: Option<String>, draft: &Draft, now: Time) -> Envelope {
-    let from_agent = draft.from_agent.clone().or_else(|| config.self_agent.clone());
-    // On this machine a reply always has an inbox to go to.
-    let from_agent = from_agent.or_else(|| (route.target == Target::Local).then(AgentName::operator));
-    let request = draft.tracking.map(|tracking| Asking {
-        timeout_seconds: tracking.timeout_seconds,
-        reply_port: config.port,
-        transport: (tracking.transport == Transport::Pull && route.target != Target::Local)
-            .then_some(Transport::Pull),
-        uploads: None,
-    });
-    Envelope {
-        kind: Some(
-            draft.kind.as_deref().unwrap_or(if request.is_some() { "request" } else { "text" }).into(),
-        ),
-        request,
-        text: Some(draft.text.clone()),
-        reply_to: draft.reply_to.clone(),
-        wake: draft.wake,
-        agent,
-        from_agent: from_agent.map(|name| name.to_string()),
-        ..Envelope::new(now)
     }
 }

@@ -1,40 +1,65 @@
 //! `GET /info` and `GET /health`. Neither shows a path, an adapter or a secret.
 
+use std::collections::BTreeSet;
+
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::json;
-use tailpost_config::Time;
+use tailpost_config::{AgentName, Config, Time};
+use tailpost_mailbox::Result;
 use tailpost_mailbox::outbox::Addressing;
 
 use super::Server;
 use super::layers::Admitted;
 use super::reply;
 use crate::link::AgentInfo;
-use crate::{Info, VERSION};
+use crate::{App, Info, VERSION};
 
 const AGENTS_LISTED: usize = 32;
 
-pub(super) async fn info(Extension(from): Extension<Admitted>) -> Response {
-    let names = from.config.agent_names();
-    let agents = names.iter().take(AGENTS_LISTED).map(|&name| AgentInfo {
-        agent: name.clone(),
-        default: from.config.default_agent.as_ref() == Some(name),
-        session: None,
-    });
-    let mut body = json!(Info {
-        product: Some("tailpost".into()),
-        version: Some(VERSION.into()),
-        node: from.caller.origin.receiver.clone(),
-        capabilities: [Addressing::REQUESTS, Addressing::PULL, Addressing::TAILPOST].map(String::from).into(),
-        agents: agents.collect(),
-        agents_total: names.len(),
-        agents_truncated: names.len() > AGENTS_LISTED,
-        generated_at: Some(Time::now()),
-    });
+impl App {
+    /// What this machine says of itself. Agents that have roles come first, so that a cut list keeps them.
+    pub(crate) fn own_info(&self, config: &Config, node: String, most: usize) -> Result<Info> {
+        let describe = |name: &AgentName| AgentInfo {
+            agent: name.clone(),
+            default: config.default_agent.as_ref() == Some(name),
+            roles: config.agent(Some(name)).roles.clone(),
+            session: None,
+        };
+        let mut agents: Vec<AgentInfo> = config.agent_names().into_iter().map(describe).collect();
+        let roles: BTreeSet<String> =
+            agents.iter().flat_map(|agent| &agent.roles).chain(&config.roles).cloned().collect();
+        let agents_total = agents.len();
+        if agents_total > most {
+            agents.sort_by_key(|agent| agent.roles.is_empty());
+            agents.truncate(most);
+        }
+        Ok(Info {
+            product: Some("tailpost".into()),
+            version: Some(VERSION.into()),
+            node,
+            capabilities: [Addressing::REQUESTS, Addressing::PULL, Addressing::TAILPOST]
+                .map(String::from)
+                .into(),
+            agents,
+            roles: roles.into_iter().collect(),
+            agents_total,
+            agents_truncated: agents_total > most,
+            generated_at: Some(Time::now()),
+        })
+    }
+}
+
+pub(super) async fn info(
+    State(server): State<Server>,
+    Extension(from): Extension<Admitted>,
+) -> Result<Response, reply::Refusal> {
+    let mut body =
+        json!(server.app.own_info(&from.config, from.caller.origin.receiver.clone(), AGENTS_LISTED)?);
     (body["ok"], body["v"]) = (true.into(), 1.into());
-    reply::json(StatusCode::OK, &body)
+    Ok(reply::json(StatusCode::OK, &body))
 }
 
 pub(super) async fn health(State(server): State<Server>) -> Response {

@@ -62,6 +62,12 @@ pub struct Ext {
     pub links: Vec<String>,
 }
 
+impl Ext {
+    pub fn is_empty(&self) -> bool {
+        self.title.is_none() && self.payload.is_none() && self.tags.is_empty() && self.links.is_empty()
+    }
+}
+
 /// Valid JSON on one line. Line breaks in it can only be space between tokens.
 pub fn one_line(json: &str) -> String {
     let json = json.trim_ascii();

@@ -158,7 +158,7 @@ impl Tx<'_> {
         self.follow_up(seq, true, now)
     }
 
-    pub(super) fn end(&mut self, seq: i64, state: Delivery, error: Option<&str>, now: Time) -> Result<()> {
+    pub(crate) fn end(&mut self, seq: i64, state: Delivery, error: Option<&str>, now: Time) -> Result<()> {
         let sql =
             "UPDATE outbox SET state = ?2, error = ?3, ended_at = ?4 WHERE seq = ?1 AND state = 'queued'";
         if self.run(sql, (seq, <&str>::from(state), error, now.millis()))? > 0 {

@@ -20,11 +20,13 @@ pub struct Answer {
     pub text: String,
     pub links: Vec<String>,
     pub files: Option<Attached>,
+    /// Where this machine keeps its own copies of them.
+    pub kept: Vec<std::path::PathBuf>,
 }
 
 impl Answer {
     pub fn new(state: RequestState, text: impl Into<String>) -> Self {
-        Self { state, text: text.into(), links: Vec::new(), files: None }
+        Self { state, text: text.into(), links: Vec::new(), files: None, kept: Vec::new() }
     }
 }
 

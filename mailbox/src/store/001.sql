@@ -166,3 +166,28 @@ CREATE TABLE downloads (
     due_at INTEGER
 ) STRICT;
 CREATE INDEX downloads_due ON downloads (due_at) WHERE due_at IS NOT NULL;
+
+-- One row for each message that has been claimed or has an outcome. The other columns index `record`.
+CREATE TABLE work (
+    seq INTEGER PRIMARY KEY,
+    token TEXT,
+    due_at INTEGER,
+    resource TEXT,
+    marker TEXT,
+    worker TEXT,
+    record TEXT NOT NULL
+) STRICT;
+CREATE INDEX work_due ON work (due_at) WHERE due_at IS NOT NULL;
+CREATE UNIQUE INDEX work_resource ON work (resource) WHERE resource IS NOT NULL;
+CREATE UNIQUE INDEX work_marker ON work (marker) WHERE marker IS NOT NULL;
+CREATE INDEX work_running ON work (worker) WHERE worker IS NOT NULL;
+
+CREATE TABLE workers (id TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID, STRICT;
+
+CREATE TABLE request_keys (
+    agent TEXT NOT NULL,
+    key TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    ids TEXT NOT NULL,
+    PRIMARY KEY (agent, key)
+) WITHOUT ROWID, STRICT;

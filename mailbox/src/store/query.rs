@@ -90,7 +90,12 @@ pub enum Meta {
     Daemon,
 }
 
-impl Db<'_> {
+impl<'a> Db<'a> {
+    /// Another program's database.
+    pub(crate) fn of(connection: &'a Connection) -> Self {
+        Self(connection)
+    }
+
     /// Gives the number of rows changed.
     pub(crate) fn run(&self, sql: &str, params: impl Params) -> Result<usize> {
         Ok(self.0.prepare_cached(sql)?.execute(params)?)

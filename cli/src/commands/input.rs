@@ -1,0 +1,38 @@
+//! Text and JSON that an argument gives, or points to.
+
+use std::io::Read;
+
+use serde_json::value::RawValue;
+use tailpost_daemon::App;
+use tailpost_mailbox::{Code, Result, envelope, intake};
+
+/// Endless input is refused at the limit.
+fn read_limited(app: &App, source: impl Read, name: &str) -> Result<String> {
+    let (config, mut bytes) = (app.config(), Vec::new());
+    if source.take(config.max_msg_bytes as u64 + 1).read_to_end(&mut bytes)? > config.max_msg_bytes {
+        return Err(intake::too_large(&config).hint("send it with --file"));
+    }
+    String::from_utf8(bytes).map_err(|_| {
+        Code::Usage.because(format!("{name} is not UTF-8 text")).hint("send other data with --file")
+    })
+}
+
+/// The text itself, or standard input for `-`.
+pub fn read_text(app: &App, text: &str) -> Result<String> {
+    if text == "-" { read_limited(app, std::io::stdin(), "standard input") } else { Ok(text.into()) }
+}
+
+/// JSON itself, or `@FILE`. It is kept as written, so that no number changes.
+pub fn read_json(app: &App, flag: &str, argument: &str) -> Result<Box<RawValue>> {
+    let text = match argument.strip_prefix('@') {
+        Some("-") => read_text(app, "-")?,
+        Some(path) => {
+            read_limited(app, fs_err::File::open(path).map_err(|error| Code::Usage.because(error))?, path)?
+        }
+        None => argument.into(),
+    };
+    let text = text.trim_start_matches('\u{feff}');
+    let checked = serde_json::from_str::<serde_json::Value>(text)
+        .and_then(|_| RawValue::from_string(envelope::one_line(text)));
+    checked.map_err(|error| Code::Usage.because(format!("{flag} is not JSON: {error}")))
+}

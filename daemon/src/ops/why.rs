@@ -1,0 +1,250 @@
+//! `why`: one timeline for a message, sent or received, and what to do if it is stuck.
+
+use serde::Serialize;
+use tailpost_config::{Time, WakeLevel, text};
+use tailpost_mailbox::inbox::{Message, State};
+use tailpost_mailbox::outbox::{Delivery, Entry, Route};
+use tailpost_mailbox::request::{Direction, Progress};
+use tailpost_mailbox::work::{Attempt, Work};
+use tailpost_mailbox::{Code, MessageId, Result};
+
+use crate::App;
+
+#[derive(Debug, Serialize)]
+pub struct Why {
+    pub id: MessageId,
+    /// Its state in the inbox, or else in the outbox.
+    pub state: String,
+    pub timeline: Vec<Happening>,
+    /// What to do, if it is stuck.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Happening {
+    pub at: Time,
+    pub event: &'static str,
+    pub detail: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Timeline(Vec<Happening>);
+
+impl Timeline {
+    pub fn add(&mut self, at: Option<Time>, event: &'static str, detail: impl Into<String>) {
+        self.0.extend(at.map(|at| Happening { at, event, detail: detail.into() }));
+    }
+}
+
+fn because(error: Option<&String>) -> String {
+    error.map(|error| format!(": {error}")).unwrap_or_default()
+}
+
+impl App {
+    pub async fn why(&self, typed: &str) -> Result<Why> {
+        self.tick().await?;
+        let id = match self.message(typed) {
+            Err(error) if error.code == Code::NotFound => {
+                let sent = self.read(|db| db.find_entry(typed));
+                sent.map_err(|other| if other.code == Code::NotFound { error } else { other })?.envelope.id
+            }
+            found => found?.envelope.id,
+        };
+        let (entry, message, history) =
+            self.read(|db| Ok((db.entry(&id)?, db.message(&id)?, db.history(&id)?)))?;
+        let direction = if message.is_some() { Direction::Incoming } else { Direction::Outgoing };
+        let request = self.read(|db| db.request(&id, direction))?;
+        let mut timeline = Timeline::default();
+        if let Some(entry) = &entry {
+            timeline.add(Some(entry.created_at), "sent", format!("to {}", self.outbox_row(entry.clone()).to));
+        }
+        message.iter().for_each(|message| arrival(&mut timeline, message));
+        for moment in history {
+            let times = if moment.times > 1 {
+                format!(" ({} times, the last now)", moment.times)
+            } else {
+                String::new()
+            };
+            timeline.add(Some(moment.at), moment.event.into(), format!("{}{times}", moment.detail));
+        }
+        entry
+            .iter()
+            .filter(|entry| entry.line.route != Route::LOCAL)
+            .for_each(|entry| departure(&mut timeline, entry));
+        request
+            .iter()
+            .filter(|_| message.is_none())
+            .for_each(|request| responses(&mut timeline, &request.progress));
+        if let Some(message) = &message {
+            message.work.iter().for_each(|work| claims(&mut timeline, work));
+            timeline.add(
+                request.as_ref().and_then(|request| request.progress.timed_out_at),
+                "timed_out",
+                "its deadline passed",
+            );
+            timeline.add(message.acked_at, "done", "it is no longer pending");
+        }
+        // Some times are kept only to the second. Within one, the order above is the order of events.
+        timeline.0.sort_by_key(|happening| happening.at.whole_seconds());
+        let (state, next) = match (&message, &entry) {
+            (Some(message), _) => (message.state.to_string(), self.advice_for_received(message)?),
+            (None, entry) => {
+                let entry =
+                    entry.as_ref().ok_or_else(|| Code::NotFound.because("it has just been pruned"))?;
+                (
+                    entry.state.to_string(),
+                    self.advice_for_sent(entry, request.map(|request| request.progress))?,
+                )
+            }
+        };
+        Ok(Why { id, state, timeline: timeline.0, next })
+    }
+
+    fn advice_for_sent(&self, entry: &Entry, progress: Option<Progress>) -> Result<Option<String>> {
+        let id = entry.id();
+        Ok(match entry.state {
+            Delivery::Queued if self.home.daemon_runs()? => {
+                Some("It is retried by itself; `tailpost outbox flush` tries now.".into())
+            }
+            Delivery::Queued => {
+                Some("No daemon runs here. Start `tailpost serve`, or run `tailpost outbox flush`.".into())
+            }
+            Delivery::Delivered if progress.is_some_and(|progress| !progress.state.is_final()) => {
+                Some(format!("It has no result yet; `tailpost request wait {id}` waits for one."))
+            }
+            Delivery::Delivered => None,
+            _ if entry.envelope.deadline().is_some_and(|deadline| deadline <= Time::now()) => {
+                Some("Its deadline has passed; send a new request.".into())
+            }
+            _ => Some(format!("Once the cause is put right, run `tailpost outbox retry {id}`.")),
+        })
+    }
+
+    fn advice_for_received(&self, message: &Message) -> Result<Option<String>> {
+        let (id, work) = (message.id(), message.work.clone().unwrap_or_default());
+        let resolve = format!("`tailpost resolve {id}` with --requeue, --completed or --failed");
+        let wake = message.wake_delivery.as_ref().map(|wake| wake.state);
+        let has_worker = self
+            .read(|db| db.workers())?
+            .iter()
+            .any(|worker| Some(&worker.agent) == message.to.agent.as_ref());
+        let agent = message.to.agent.as_ref().map(|agent| format!(" --agent {agent}")).unwrap_or_default();
+        Ok(Some(match (message.state, work.retry_at) {
+            (State::Ready | State::Held, Some(at)) => {
+                format!("It is tried again at {at}; {resolve} decides now.")
+            }
+            (State::Held, None) => format!("Find out whether the work was done, then run {resolve}."),
+            (State::Claimed, _) => format!("Its holder is at work. To overrule that, run {resolve}."),
+            (State::Ready, None) if message.is_past_deadline(Time::now()) => {
+                format!(
+                    "It is overdue, so nobody is given it. Answer late with `tailpost reply {id} TEXT`, or ack it."
+                )
+            }
+            (State::Ready, None) if wake.is_some_and(tailpost_mailbox::wakes::WakeState::is_trouble) => {
+                format!("Check the adapter, then run `tailpost wake {id}`.")
+            }
+            (State::Ready, None)
+                if wake.is_some_and(tailpost_mailbox::wakes::WakeState::is_under_way)
+                    && !self.home.daemon_runs()? =>
+            {
+                "Its wake waits for a daemon; start `tailpost serve`.".into()
+            }
+            (State::Ready, None)
+                if has_worker
+                    && message.sender.peer().is_some()
+                    && self.config().agent(message.to.agent.as_ref()).accept_from.is_none() =>
+            {
+                "The worker leaves peers' messages alone until the agent has accept_from.".into()
+            }
+            (State::Ready, None) => {
+                format!("It waits for its agent: `tailpost claim{agent}`, or `tailpost ack {id}`.")
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn arrival(timeline: &mut Timeline, message: &Message) {
+    let at = Some(message.received_at);
+    let owner = message.sender.peer().map(|peer| {
+        if peer.tags.is_empty() {
+            format!(" (user:{})", peer.user)
+        } else {
+            format!(" ({})", text::list(&peer.tags))
+        }
+    });
+    timeline.add(at, "received", format!("from {}{}", message.sender.name(), owner.unwrap_or_default()));
+    let rule = match (&message.wake_rule, message.sender.peer()) {
+        (Some(rule), _) => format!("; the rule was \"{rule}\""),
+        (None, Some(_)) => "; no rule matched, so default_max applied".into(),
+        (None, None) => String::new(),
+    };
+    let wake = &message.wake;
+    timeline.add(at, "level", format!("{}, {}{rule}", wake.effective, wake.reason));
+    if wake.effective == WakeLevel::Now && message.wake_delivery.is_none() {
+        timeline.add(at, "wake", "the agent had no wake adapter");
+    }
+}
+
+fn departure(timeline: &mut Timeline, entry: &Entry) {
+    let wake = entry
+        .wake
+        .as_ref()
+        .map(|wake| format!("; wake {}, {}", wake.effective, wake.reason))
+        .unwrap_or_default();
+    let doubt = if entry.maybe_delivered && entry.state != Delivery::Delivered {
+        "; it may have arrived"
+    } else {
+        ""
+    };
+    let attempts = text::count(entry.attempts, "attempt");
+    timeline.add(
+        entry.ended_at,
+        entry.state.into(),
+        format!("after {attempts}{}{wake}{doubt}", because(entry.error.as_ref())),
+    );
+    if entry.state == Delivery::Queued {
+        timeline.add(
+            Some(Time::now()),
+            "queued",
+            format!("still waiting{}{doubt}", because(entry.error.as_ref())),
+        );
+    }
+}
+
+fn responses(timeline: &mut Timeline, progress: &Progress) {
+    timeline.add(progress.received_at, "receipt", "the peer has stored it");
+    timeline.add(progress.started_at, "running", "the peer has started on it");
+    timeline.add(progress.timed_out_at, "timed_out", "its deadline passed");
+    timeline.add(progress.final_at, "outcome", progress.state.to_string());
+}
+
+fn claims(timeline: &mut Timeline, work: &Work) {
+    for Attempt { number, claimed_at, lease, run, handoff, ending, ended_at, error, .. } in &work.attempts {
+        timeline.add(Some(*claimed_at), "claimed", format!("attempt {number}, with a lease of {lease}"));
+        if let Some(run) = run {
+            timeline.add(run.started_at, "run", format!("{} started", run.id));
+            timeline.add(
+                run.ended_at,
+                "run",
+                format!("{} {}{}", run.id, run.status, because(run.error.as_ref())),
+            );
+        }
+        if let Some(handoff) = handoff {
+            timeline.add(
+                Some(handoff.at),
+                "handoff",
+                format!("{}, to {}", handoff.state, handoff.owner.as_deref().unwrap_or("an owner")),
+            );
+        }
+        ending.iter().for_each(|ending| {
+            timeline.add(*ended_at, "claim", format!("attempt {number} {ending}{}", because(error.as_ref())))
+        });
+    }
+    work.hold
+        .iter()
+        .for_each(|hold| timeline.add(Some(hold.at), "held", format!("{}: {}", hold.reason, hold.error)));
+    work.outcome
+        .iter()
+        .for_each(|outcome| timeline.add(Some(outcome.at), "outcome", outcome.state.to_string()));
+}

@@ -1,0 +1,247 @@
+//! The inbox as a work queue: the state machine, applied to stored messages.
+
+mod claim;
+mod machine;
+mod model;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+pub use claim::{Claim, Claimant};
+pub use machine::{Act, Work};
+pub use model::{Attempt, Ending, Handoff, HandoffState, Hold, HoldReason, Outcome, Run, RunStatus};
+use rusqlite::params;
+use tailpost_config::{Agent, Config, Time};
+pub use workers::Worker;
+
+use crate::inbox::{Message, State};
+use crate::request::{Answer, RequestState, Responded};
+use crate::store::{Json, Row};
+use crate::{Code, Db, Result, Tx};
+
+/// Whose word ends a piece of work.
+#[derive(Clone, Copy, Debug)]
+pub enum Authority<'a> {
+    /// The holder of this token, or with `None` anyone, as long as it is not claimed.
+    Token(Option<&'a str>),
+    Person,
+}
+
+impl Work {
+    /// Reads three columns, starting at `first`.
+    pub(crate) fn read(row: &Row<'_>, first: usize) -> Result<Option<Self>> {
+        let Some(work) = row.json::<Option<Self>>(first)? else { return Ok(None) };
+        Ok(Some(Self { token: row.get(first + 1)?, due_at: row.maybe_time(first + 2)?, ..work }))
+    }
+}
+
+impl Db<'_> {
+    /// When a lease next lapses, or a retry is due.
+    pub fn next_work_due(&self) -> Result<Option<Time>> {
+        self.one("SELECT due_at FROM work WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1", [], |row| {
+            row.time(0)
+        })
+    }
+}
+
+impl Tx<'_> {
+    /// Consumes a message with no outcome. Gives `false` if it was already done.
+    pub fn ack(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        token: Option<&str>,
+        now: Time,
+    ) -> Result<bool> {
+        if self.incoming(message)?.is_some_and(|request| !request.progress.has_ended()) {
+            let id = message.id();
+            return Err(Code::WrongState
+                .because(format!("{id} is a tracked request, and its asker is waiting for a result"))
+                .hint(format!("answer it with `tailpost request respond {id} TEXT`")));
+        }
+        self.step(config, message, now, |work, state, _| work.handle_finish(state, token, None, now))?;
+        Ok(message.state != State::Done)
+    }
+
+    /// Gives a message its outcome. A request's final response is part of the same transaction.
+    pub fn finish(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        by: Authority<'_>,
+        answer: &Answer,
+        now: Time,
+    ) -> Result<Option<Responded>> {
+        let outcome = Outcome {
+            state: answer.state,
+            text: answer.text.clone(),
+            links: answer.links.clone(),
+            files: answer.kept.clone(),
+            at: now,
+        };
+        let is_request = message.envelope.request.is_some();
+        let end = |work: &mut Work, state: State, _: &Agent| match by {
+            // A request that was acked after its timeout still takes a late result.
+            Authority::Token(_) if is_request && state == State::Done && work.outcome.is_none() => {
+                work.outcome = Some(outcome.clone());
+                Ok(state)
+            }
+            Authority::Token(token) => work.handle_finish(state, token, Some(outcome.clone()), now),
+            Authority::Person => work.handle_resolve(state, Some(outcome.clone()), now),
+        };
+        // Tried first, so that a stale token sends nothing.
+        end(&mut message.work.clone().unwrap_or_default(), message.state, &Agent::default())
+            .map_err(|error| about(message, &error))?;
+        let responded = is_request.then(|| self.answer(config, message, answer, now)).transpose()?;
+        self.step(config, message, now, end)?;
+        Ok(responded)
+    }
+
+    /// Answers a tracked request. A final answer is also its outcome.
+    pub fn respond(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        token: Option<&str>,
+        answer: &Answer,
+        now: Time,
+    ) -> Result<Responded> {
+        if answer.state.is_final()
+            && message.envelope.request.is_some()
+            && let Some(responded) = self.finish(config, message, Authority::Token(token), answer, now)?
+        {
+            return Ok(responded);
+        }
+        if token.is_some_and(|token| !message.work.as_ref().is_some_and(|work| work.holds(token))) {
+            return Err(about(message, &machine::stale()));
+        }
+        self.answer(config, message, answer, now)
+    }
+
+    pub fn act(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        token: &str,
+        act: Act,
+        now: Time,
+    ) -> Result<Message> {
+        self.step(config, message, now, |work, state, agent| work.handle_act(state, token, act, agent, now))
+    }
+
+    pub fn requeue(&mut self, config: &Config, message: &Message, now: Time) -> Result<Message> {
+        self.step(config, message, now, |work, state, _| work.handle_resolve(state, None, now))
+    }
+
+    /// Records how a run stands. Its start, and nothing sooner, makes a request `running`.
+    pub fn record_run(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        token: &str,
+        run: Run,
+        now: Time,
+    ) -> Result<Message> {
+        if run.status == RunStatus::Running
+            && self.incoming(message)?.is_some_and(|r| !r.progress.has_ended() && now < r.deadline)
+        {
+            self.answer(
+                config,
+                message,
+                &Answer::new(RequestState::Running, "A worker has started on it."),
+                now,
+            )?;
+        }
+        self.step(config, message, now, |work, state, agent| {
+            Ok(work.handle_run(state, token, run, agent, now))
+        })
+    }
+
+    /// Lapses the leases that have run out, and readies the retries that are due.
+    pub fn tick_work(&mut self, config: &Config, now: Time) -> Result<()> {
+        for seq in self.all("SELECT seq FROM work WHERE due_at <= ?1", [now.millis()], |row| row.get(0))? {
+            self.step(config, &self.message_at(seq)?, now, |work, state, agent| {
+                Ok(work.handle_tick(state, agent, now))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Applies one transition, and gives the message as it then is.
+    fn step(
+        &mut self,
+        config: &Config,
+        message: &Message,
+        now: Time,
+        transition: impl FnOnce(&mut Work, State, &Agent) -> Result<State>,
+    ) -> Result<Message> {
+        if !State::LISTED.contains(&message.state) {
+            return Err(Code::WrongState.because(format!(
+                "{} is a {}, which is not work",
+                message.id(),
+                message.state
+            )));
+        }
+        let (agent, before) =
+            (config.agent(message.to.agent.as_ref()), message.work.clone().unwrap_or_default());
+        let mut work = before.clone();
+        let state = transition(&mut work, message.state, &agent).map_err(|error| about(message, &error))?;
+        if work != before {
+            self.save_work(message.seq, &work, state)?;
+        }
+        if state != message.state {
+            self.move_to(message, state, now)?;
+        }
+        // A notice that fails must not breed another.
+        if let Some(whom) = agent.escalate_to.as_ref().filter(|_| message.envelope.kind() != "notice")
+            && let Some(trouble) = new_trouble(&before, &work)
+        {
+            let id = message.id();
+            let text = format!("Message {id} for @{} {trouble}. See `tailpost why {id}`.", message.agent());
+            self.give_notice(config, Some(whom.to_string()), id, text, now)?;
+        }
+        self.message_at(message.seq)
+    }
+
+    fn save_work(&mut self, seq: i64, work: &Work, state: State) -> Result<()> {
+        let (resource, attempt) = (work.resource(state), work.attempt());
+        let marker = attempt.and_then(|attempt| attempt.handoff.as_ref()?.marker.as_deref());
+        if let Some(key) = resource {
+            self.check_resource(key, seq)?;
+        }
+        let sql = "SELECT m.id FROM work w JOIN messages m USING (seq) WHERE w.marker = ?1 AND seq != ?2";
+        if let Some(other) = marker
+            .map(|marker| self.one(sql, (marker, seq), |row| row.get::<String>(0)))
+            .transpose()?
+            .flatten()
+        {
+            return Err(Code::Conflict.because(format!("the handoff of {other} has that marker")));
+        }
+        let worker = attempt
+            .and_then(|attempt| attempt.run.as_ref())
+            .filter(|run| run.ended_at.is_none())
+            .map(|run| &run.worker);
+        self.effects.requests = true;
+        self.run(
+            "INSERT INTO work VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+            ON CONFLICT (seq) DO UPDATE SET token = ?2, due_at = ?3, resource = ?4, marker = ?5, worker = ?6, record = ?7",
+            params![seq, work.token, work.due_at.map(Time::millis), resource, marker, worker, Json(work)],
+        )
+        .map(drop)
+    }
+}
+
+fn about(message: &Message, error: &crate::Error) -> crate::Error {
+    error.clone().reworded(format!("{}: {error}", message.id()))
+}
+
+/// A hold or a failure that a transition has just brought.
+fn new_trouble(before: &Work, after: &Work) -> Option<String> {
+    match (&after.hold, &after.outcome) {
+        (Some(hold), _) if before.hold.is_none() => Some(format!("is held: {}", hold.reason)),
+        (_, Some(outcome)) if before.outcome.is_none() && outcome.state == RequestState::Failed => {
+            Some("has failed".into())
+        }
+        _ => None,
+    }
+}
