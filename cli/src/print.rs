@@ -72,8 +72,7 @@ impl Printer {
             Format::Envelope => self.write(format_args!("{{\"ok\":true,\"data\":{}}}\n", safe_json(data))),
             Format::Text | Format::Json => self.write(format_args!("{}\n", safe_json(data))),
         }
-        self.flush();
-        self.broken.is_none()
+        self.flush()
     }
 
     /// Ends a list, and says `if_empty` if it had no rows.
@@ -111,8 +110,10 @@ impl Printer {
         }
     }
 
-    pub fn flush(&mut self) {
+    /// Gives `false` once nobody is reading.
+    pub fn flush(&mut self) -> bool {
         self.broken = self.broken.take().or_else(|| self.stdout.flush().err());
+        self.broken.is_none()
     }
 
     /// Ends the output, and gives the code of the failure, if there was one.

@@ -53,6 +53,54 @@ pub enum Adapter {
     },
     /// Posts a short notice to a URL.
     Webhook(Webhook),
+    /// Queues a marker into one Codex thread.
+    Codex(CodexBridge),
+    /// Wakes an open Claude Code session, or launches one.
+    Claude(ClaudeBridge),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CodexBridge {
+    /// The thread's UUID.
+    pub thread_id: String,
+    /// The app-server, as unix://PATH. Default: the daemon that Codex's sessions share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote: Option<String>,
+    /// Codex's own folder. Default: ~/.codex.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codex_home: Option<UserPath>,
+    /// The program. Default: codex, from PATH.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codex_path: Option<UserPath>,
+}
+
+impl CodexBridge {
+    pub fn socket(&self) -> Option<&Path> {
+        self.remote.as_ref()?.strip_prefix("unix://").map(Path::new)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClaudeBridge {
+    /// The program.
+    pub claude_path: UserPath,
+    /// Where launched sessions run.
+    pub workdir: UserPath,
+    /// The most sessions that are launched in an hour.
+    #[serde(default = "usual_launches")]
+    pub launches_per_hour: u32,
+}
+
+fn usual_launches() -> u32 {
+    20
+}
+
+impl ClaudeBridge {
+    pub fn new(claude_path: UserPath, workdir: UserPath) -> Self {
+        Self { claude_path, workdir, launches_per_hour: usual_launches() }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -99,6 +147,17 @@ impl Adapter {
             Self::Exec { argv } => {
                 argv.first().is_none_or(String::is_empty).then_some("argv must name a program")
             }
+            Self::Codex(bridge)
+                if bridge.remote.is_some() && !bridge.socket().is_some_and(Path::is_absolute) =>
+            {
+                Some("remote is unix:// and an absolute path")
+            }
+            Self::Codex(CodexBridge { thread_id: id, .. }) => {
+                let is_uuid = id.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+                    && id.bytes().all(|b| b == b'-' || b.is_ascii_hexdigit());
+                (!is_uuid).then_some("thread_id must be a UUID")
+            }
+            Self::Claude(_) => None,
             Self::Webhook(hook) if hook.url_env.is_some() == hook.url_file.is_some() => {
                 Some("a webhook needs exactly one of url_env and url_file")
             }
@@ -112,6 +171,8 @@ impl fmt::Display for Adapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exec { argv } => write!(f, "exec {}", argv.join(" ")),
+            Self::Codex(bridge) => write!(f, "the Codex thread {}", bridge.thread_id),
+            Self::Claude(bridge) => write!(f, "Claude Code in {}", bridge.workdir.0),
             Self::Webhook(hook) => {
                 f.write_str("webhook")?;
                 hook.url().map_or(Ok(()), |url| write!(f, " to the URL in {url}"))

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Adapter, AgentName, Period, Rule, WakeLevel};
+use crate::{Adapter, AgentName, Period, Rule, UserPath, WakeLevel};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -29,6 +29,14 @@ pub struct Agent {
     /// The agent on this machine that gets a notice of each failure and hold.
     #[serde(deserialize_with = "local_agent")]
     pub escalate_to: Option<AgentName>,
+    /// If false, nothing is sent for it, and a tracked request is answered `blocked` without a wake.
+    pub allow_replies: bool,
+    /// Folders that its MCP server may attach files from, besides its working directory.
+    pub file_roots: Vec<UserPath>,
+    /// Kinds of message that do not go to `wake_adapter`.
+    pub excluded_kinds: Vec<String>,
+    /// The `exec` adapter that gets those instead.
+    pub excluded_kind_adapter: Option<Adapter>,
 }
 
 impl Default for Agent {
@@ -43,6 +51,10 @@ impl Default for Agent {
             max_attempts: const { NonZeroU32::new(3).unwrap() },
             retry_backoff: Period::seconds(30),
             escalate_to: None,
+            allow_replies: true,
+            file_roots: Vec::new(),
+            excluded_kinds: Vec::new(),
+            excluded_kind_adapter: None,
         }
     }
 }

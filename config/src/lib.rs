@@ -17,7 +17,7 @@ mod time;
 pub mod wake;
 pub mod yobiru;
 
-pub use adapter::{Adapter, Secret, UserPath, Webhook};
+pub use adapter::{Adapter, ClaudeBridge, CodexBridge, Secret, UserPath, Webhook};
 pub use agent::{Agent, OnLeaseExpiry};
 pub use dest::{Dest, Host, Place};
 pub use names::{AgentName, Invalid, NodeId, WakeLevel};

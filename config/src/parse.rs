@@ -136,7 +136,20 @@ fn check(config: &Config) -> Result<(), Fault> {
     if let Some(fault) = config.wake_adapter.as_ref().and_then(crate::Adapter::fault) {
         return Err(Fault::at(&["wake_adapter"], fault));
     }
+    if matches!(config.wake_adapter, Some(crate::Adapter::Codex(_) | crate::Adapter::Claude(_))) {
+        return Err(Fault::at(&["wake_adapter"], "a bridge belongs to one agent; put it under agents.NAME"));
+    }
     for (name, agent) in &config.agents {
+        if agent
+            .excluded_kind_adapter
+            .as_ref()
+            .is_some_and(|adapter| adapter.kind() != "exec" || adapter.fault().is_some())
+        {
+            return Err(Fault::at(
+                &["agents", name.as_str(), "excluded_kind_adapter"],
+                "it must have the type exec, and name a program",
+            ));
+        }
         if let Some(other) = agent.escalate_to.as_ref().filter(|other| !config.knows(other)) {
             return Err(Fault::at(
                 &["agents", name.as_str(), "escalate_to"],

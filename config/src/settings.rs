@@ -131,6 +131,8 @@ pub struct WakePolicy {
     /// Rules, each with its cap. The first that matches wins.
     #[serde(deserialize_with = "distinct_keys")]
     pub peers: IndexMap<Rule, WakeLevel>,
+    /// Wake an agent once for what quiet hours or the rate limit held back, when they allow it.
+    pub catch_up: bool,
 }
 
 impl Config {
@@ -165,6 +167,16 @@ impl Config {
         let own = agent.and_then(|name| self.agents.get(name)?.wake_adapter.as_ref());
         let is_default = agent.is_none() || agent == self.default_agent.as_ref();
         own.or(self.wake_adapter.as_ref().filter(|_| is_default))
+    }
+
+    /// The adapter for one kind of message.
+    pub fn adapter_for_kind(&self, agent: Option<&AgentName>, kind: &str) -> Option<&Adapter> {
+        match agent.and_then(|name| self.agents.get(name)) {
+            Some(own) if own.excluded_kinds.iter().any(|excluded| excluded == kind) => {
+                own.excluded_kind_adapter.as_ref()
+            }
+            _ => self.adapter_for(agent),
+        }
     }
 
     pub fn wake_rate_for(&self, agent: Option<&AgentName>) -> u32 {

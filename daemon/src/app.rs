@@ -38,6 +38,8 @@ pub(crate) struct Signals {
     pub outbox: Notify,
     pub wakes: Notify,
     pub files: Notify,
+    /// Like `wakes`, for the task that looks for handed-over wakes.
+    pub sightings: watch::Sender<()>,
     pub requests: watch::Sender<()>,
     /// The daemon is stopping.
     pub stop: CancellationToken,
@@ -53,6 +55,9 @@ pub(crate) struct Signals {
 impl Signals {
     pub fn committed(&self, effects: Effects) {
         self.changed.send_replace(());
+        if effects.wakes {
+            self.sightings.send_replace(());
+        }
         if effects.requests {
             self.requests.send_replace(());
         }
@@ -92,6 +97,7 @@ impl App {
             outbox: Notify::new(),
             wakes: Notify::new(),
             files: Notify::new(),
+            sightings: watch::Sender::new(()),
             requests: watch::Sender::new(()),
             stop: CancellationToken::new(),
             config: watch::Sender::new(()),

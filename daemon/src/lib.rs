@@ -2,6 +2,7 @@
 
 mod app;
 mod bell;
+pub mod bridge;
 mod courier;
 mod directory;
 mod files;

@@ -88,7 +88,9 @@ impl App {
             (Some(text), _) => {
                 let config = self.parse_config(&text)?;
                 if stored.as_ref().is_ok_and(|stored| stored.as_ref() != Some(&text)) {
-                    drop(self.write(move |tx| tx.set_meta(Meta::GoodConfig, &text)));
+                    drop(self.write(move |tx| {
+                        tx.set_meta(Meta::GoodConfig, &text).and_then(|()| tx.review_deferred())
+                    }));
                 }
                 Ok(config)
             }

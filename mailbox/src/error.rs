@@ -57,6 +57,8 @@ pub enum Code {
     /// The request key was first used for another recipient or content.
     RequestKeyConflict,
     UnknownRole,
+    /// The agent has `allow_replies` off.
+    RepliesDisabled,
     /// No agent has the role, or several have.
     RoleUnresolved,
     NothingToClaim,

@@ -126,7 +126,11 @@ impl Home {
     }
 
     pub fn daemon_runs(&self) -> Result<bool> {
-        let file = self.lock_file("daemon")?;
+        self.is_locked("daemon")
+    }
+
+    pub fn is_locked(&self, name: &str) -> Result<bool> {
+        let file = self.lock_file(name)?;
         Ok(FileExt::try_lock_shared(file.file()).map(|()| Lock(file)).is_err())
     }
 

@@ -77,7 +77,7 @@ pub struct Message {
 
 const SELECT: &str =
     "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, l.agent, m.agent_status,
-        l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error,
+        l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error, w.receipt,
         d.fetched, k.record, k.token, k.due_at
     FROM messages m CROSS JOIN lanes l ON l.id = m.lane CROSS JOIN origins o ON o.id = m.origin
     LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq
@@ -99,8 +99,8 @@ impl Message {
             wake_rule: row.get(10)?,
             acked_at: row.maybe_time(11)?,
             wake_delivery: Wake::read(row, 12)?,
-            files_fetched: row.count(17)? > 0,
-            work: Work::read(row, 18)?,
+            files_fetched: row.count(18)? > 0,
+            work: Work::read(row, 19)?,
             envelope,
         })
     }

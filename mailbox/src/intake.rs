@@ -10,6 +10,7 @@ use tailpost_config::{AgentName, Config, Time, WakeLevel, access};
 
 use crate::envelope::same_value;
 use crate::inbox::State;
+use crate::wakes::rate_key;
 use crate::{Code, Envelope, Error, MessageId, Origin, Result, Tx};
 
 /// How a message came in.
@@ -130,6 +131,9 @@ impl Arrival {
     ) -> Self {
         let to = Recipient::find(config, envelope.agent_name());
         let mut wake = Decision::new(config, cap, &to, envelope.wake.unwrap_or_default(), now);
+        if envelope.request.is_some() && !config.agent(to.agent.as_ref()).allow_replies {
+            wake.lower(WakeLevel::Batch, || "the agent does not answer requests".into());
+        }
         if envelope.deadline().is_some_and(|deadline| now >= deadline) {
             wake.lower(WakeLevel::Batch, || "the request is overdue".into());
         }
@@ -151,14 +155,6 @@ impl Arrival {
     pub(crate) fn agent(&self) -> &str {
         self.to.agent.as_ref().map_or("", AgentName::as_str)
     }
-
-    /// Whose wakes the rate limit counts together. A peer cannot earn more by changing `from_agent`.
-    fn rate_key(&self) -> Cow<'_, str> {
-        match (self.origin.sender.peer(), &self.envelope.from_agent) {
-            (None, Some(agent)) => format!("{}/{agent}", self.origin.key).into(),
-            _ => self.origin.key.as_str().into(),
-        }
-    }
 }
 
 impl Tx<'_> {
@@ -175,7 +171,11 @@ impl Tx<'_> {
         if wake.effective == WakeLevel::Now {
             let per_hour = config.wake_rate_for(agent);
             if self
-                .next_wake_allowed(&arrival.rate_key(), arrival.agent(), per_hour)?
+                .next_wake_allowed(
+                    &rate_key(&arrival.origin.sender, &arrival.envelope),
+                    arrival.agent(),
+                    per_hour,
+                )?
                 .is_none_or(|at| at > now)
             {
                 wake.rate_limit(per_hour);
@@ -185,12 +185,16 @@ impl Tx<'_> {
         let Some(seq) = self.insert(arrival, state, &wake, now)? else {
             return self.repeat_of(arrival)?.ok_or_else(conflict);
         };
-        let adapter = config.adapter_for(agent);
+        let adapter = config.adapter_for_kind(agent, arrival.envelope.kind());
         if wake.effective == WakeLevel::Now {
-            self.grant_wake(&arrival.rate_key(), arrival.agent(), now)?;
+            self.grant_wake(&rate_key(&arrival.origin.sender, &arrival.envelope), arrival.agent(), now)?;
             if let Some(adapter) = adapter {
                 self.owe_wake(seq, arrival.agent(), adapter, config.wake_attempts.get(), now)?;
             }
+        }
+        if let Some(adapter) = adapter.filter(|_| config.wake_policy.catch_up && wake.was_held_back()) {
+            self.owe_wake(seq, arrival.agent(), adapter, config.wake_attempts.get(), now)?;
+            self.defer_wake(config, &self.message_at(seq)?, now)?;
         }
         if arrival.envelope.is_pull() {
             self.unstage(Some(arrival.id()), now)?;

@@ -1,5 +1,6 @@
 //! The command line's shape. Doc comments here are the help text.
 
+pub mod agents;
 pub mod mail;
 pub mod policy;
 pub mod request;
@@ -84,6 +85,21 @@ pub enum Command {
     Config(policy::Config),
     /// List, add or remove agents
     Agents(policy::Agents),
+    /// Record which session an agent is
+    #[command(subcommand)]
+    Session(agents::Session),
+    /// Serve one agent's mail as MCP tools, over standard input and output
+    Mcp {
+        /// The agent to act as [default: the one whose bridge fits the client, else self_agent]
+        #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true)]
+        agent: Option<tailpost_config::AgentName>,
+    },
+    /// Wake a Codex thread
+    #[command(subcommand)]
+    CodexBridge(agents::Codex),
+    /// Wake Claude Code
+    #[command(subcommand)]
+    ClaudeBridge(agents::Claude),
     /// Run the daemon
     Serve,
     /// Watch three daemons talk on a simulated tailnet

@@ -171,7 +171,10 @@ pub enum Config {
 }
 
 #[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Agents {
+    /// A machine to ask [default: this one]
+    pub peer: Option<Dest>,
     #[command(subcommand)]
     pub action: Option<AgentsAction>,
 }

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use tailpost_config::lint::Warning;
-use tailpost_config::{Adapter, Config, UserPath, Webhook, text};
+use tailpost_config::{Adapter, Config, Dest, UserPath, Webhook, text};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::agents::{AgentRow, NewAgent};
 use tailpost_daemon::ops::plan::Plan;
 use tailpost_daemon::ops::wake_config::WakeChange;
 use tailpost_mailbox::{Code, Result};
 
+use super::bridges::describe_session;
 use crate::args::policy::{self, Agents, AgentsAction, WakeConfig};
 use crate::print::{Printer, say};
 
@@ -108,6 +109,25 @@ pub fn argv(words: Vec<String>) -> Result<Vec<String>> {
 
 pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
     match args.action {
+        None if let Some(peer) = &args.peer => {
+            for listed in app.directory_of(peer).await?.agents {
+                out.row(&listed, |out, it| {
+                    let roles = (!it.roles.is_empty()).then(|| format!("roles [{}]", text::list(&it.roles)));
+                    let facts = [
+                        it.default.then(|| "default".into()),
+                        roles,
+                        it.session.as_ref().map(describe_session),
+                    ];
+                    say!(
+                        out,
+                        "{}  {}",
+                        Dest { agent: Some(it.agent.clone()), ..peer.clone() },
+                        text::list(facts.into_iter().flatten())
+                    );
+                });
+            }
+            out.end_rows("It has no agents.");
+        }
         None => {
             for agent in app.agents() {
                 out.row(&agent, agent_row);
@@ -135,6 +155,8 @@ pub fn agent_row(out: &mut Printer, agent: &AgentRow) {
         agent.default.then(|| "default".into()),
         Some(agent.adapter.map_or("no wake adapter".into(), |kind| format!("woken by {kind}"))),
         (!agent.roles.is_empty()).then(|| format!("roles [{}]", text::list(&agent.roles))),
+        (!agent.allow_replies).then(|| "only reads".into()),
+        agent.session.as_ref().map(describe_session),
         agent.wake_max.map(|max| format!("at most {max}")),
         agent.accept_from.as_ref().map(|rules| format!("only from [{}]", text::list(rules))),
     ];

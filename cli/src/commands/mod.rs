@@ -1,5 +1,6 @@
 //! One function for each command: it makes one call, and prints the result.
 
+mod bridges;
 mod config;
 #[cfg(unix)]
 mod demo;
@@ -55,6 +56,10 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::WakeConfig(args) => config::wake_config(&app()?, *args, out).await,
         Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out),
         Command::Agents(args) => config::agents(&app()?, args, out).await,
+        Command::Session(args) => bridges::session(&app()?, args, out).await,
+        Command::Mcp { agent } => crate::mcp::run(app()?, agent).await,
+        Command::CodexBridge(args) => bridges::codex(&app()?, args, out).await,
+        Command::ClaudeBridge(args) => bridges::claude(&app()?, args, out).await,
         Command::Serve => machine::serve(home(true)?, out).await,
         #[cfg(unix)]
         Command::Demo => demo::run(out).await,

@@ -17,6 +17,8 @@ pub struct AgentRow {
     pub wake_max: Option<WakeLevel>,
     pub accept_from: Option<Vec<Rule>>,
     pub roles: Vec<String>,
+    pub allow_replies: bool,
+    pub session: Option<serde_json::Value>,
 }
 
 #[derive(Debug)]
@@ -30,6 +32,7 @@ pub struct NewAgent {
 impl App {
     pub fn agents(&self) -> Vec<AgentRow> {
         let config = self.config();
+        let sessions = self.read(super::sessions::bound).unwrap_or_default();
         let row = |name: &AgentName| {
             let agent = config.agents.get(name).cloned().unwrap_or_default();
             AgentRow {
@@ -39,6 +42,8 @@ impl App {
                 wake_max: agent.wake_max,
                 accept_from: agent.accept_from,
                 roles: agent.roles,
+                allow_replies: agent.allow_replies,
+                session: sessions.get(name).cloned(),
             }
         };
         config.agent_names().into_iter().map(row).collect()

@@ -122,8 +122,12 @@ impl App {
             if !self.home.daemon_runs()? {
                 crate::wake::attempt(self, seq).await?;
             }
-            let ended = self
-                .until(|db| Ok(db.message_at(seq)?.wake_delivery.filter(|wake| !wake.state.is_under_way())));
+            let ended = self.until(|db| {
+                Ok(db
+                    .message_at(seq)?
+                    .wake_delivery
+                    .filter(|wake| !matches!(wake.state, WakeState::Due | WakeState::Running)))
+            });
             match tokio::time::timeout(crate::bell::BACKSTOP, ended).await {
                 Ok(wake) => break wake?,
                 Err(_) if self.home.daemon_runs()? => {}

@@ -1,5 +1,6 @@
 //! The operations behind commands and MCP tools. Each gives data, and prints nothing.
 
+mod agent_view;
 pub mod agents;
 pub mod await_work;
 pub mod explain;
@@ -13,6 +14,7 @@ pub mod policy;
 pub mod requests;
 pub mod roles;
 pub mod send;
+pub mod sessions;
 pub mod wake_config;
 pub mod why;
 pub mod work;

@@ -101,6 +101,7 @@ impl App {
     pub async fn respond(&self, id: &str, token: Option<String>, response: Response) -> Result<Responded> {
         let message = self.message(id)?;
         response.check_ttl(&message)?;
+        self.require_replies(message.to.agent.as_ref())?;
         if response.state.is_final()
             && message.envelope.request.is_some()
             && let Some(responded) =

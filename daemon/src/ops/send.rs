@@ -146,6 +146,7 @@ impl App {
         mut draft: Draft,
     ) -> Result<Replied> {
         let (config, message) = (self.config(), self.read(|db| db.find_message(id))?);
+        self.require_replies(message.to.agent.as_ref())?;
         if message.envelope.response.is_some() {
             return Err(Code::WrongState
                 .because("a response is not answered")

@@ -167,7 +167,7 @@ impl App {
     }
 
     /// A misspelled agent would otherwise wait for ever. One that is not configured may still have mail.
-    pub(crate) fn require_inbox(&self, agent: &tailpost_config::AgentName) -> Result<()> {
+    pub fn require_inbox(&self, agent: &tailpost_config::AgentName) -> Result<()> {
         super::send::require_agent(&self.config(), agent).or_else(|unknown| {
             let has_mail =
                 self.read(|db| db.inbox_counts())?.iter().any(|count| count.agent.as_ref() == Some(agent));
@@ -207,6 +207,9 @@ impl App {
     pub async fn finish_work(&self, id: &str, by: By, response: Response) -> Result<Standing> {
         let message = self.message(id)?;
         response.check_ttl(&message)?;
+        if message.envelope.request.is_some() {
+            self.require_replies(message.to.agent.as_ref())?;
+        }
         let (snapshot, since) = (self.snapshot(&response.files, response.ttl_hours).await?, Time::now());
         let mut answer = Answer {
             links: response.links,

@@ -50,6 +50,7 @@ pub async fn run(home: Home) -> Result<()> {
     tasks.keep("requests", poller::dispatch);
     tasks.keep("files", files::prefetch);
     tasks.keep("sweeper", files::sweeper);
+    tasks.keep("bridges", crate::bridge::reconcile);
     tasks.keep("backstop", backstop);
 
     let result = tokio::select! {

@@ -22,11 +22,12 @@ const AGENTS_LISTED: usize = 32;
 impl App {
     /// What this machine says of itself. Agents that have roles come first, so that a cut list keeps them.
     pub(crate) fn own_info(&self, config: &Config, node: String, most: usize) -> Result<Info> {
+        let sessions = self.read(crate::ops::sessions::bound)?;
         let describe = |name: &AgentName| AgentInfo {
             agent: name.clone(),
             default: config.default_agent.as_ref() == Some(name),
             roles: config.agent(Some(name)).roles.clone(),
-            session: None,
+            session: sessions.get(name).cloned(),
         };
         let mut agents: Vec<AgentInfo> = config.agent_names().into_iter().map(describe).collect();
         let roles: BTreeSet<String> =

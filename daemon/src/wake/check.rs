@@ -16,6 +16,16 @@ impl App {
             Adapter::Exec { argv } => {
                 argv.first().and_then(|name| program_fault(name, home)).into_iter().collect()
             }
+            Adapter::Codex(bridge) => {
+                program_fault(bridge.codex_path.as_ref().map_or("codex", |path| &path.0), home)
+                    .into_iter()
+                    .collect()
+            }
+            Adapter::Claude(bridge) => {
+                let no_folder = (!bridge.workdir.resolve(home).is_dir())
+                    .then(|| format!("the folder {} does not exist", bridge.workdir.0));
+                program_fault(&bridge.claude_path.0, home).into_iter().chain(no_folder).collect()
+            }
             Adapter::Webhook(hook) => [hook.url(), hook.secret()]
                 .into_iter()
                 .flatten()

@@ -1,7 +1,7 @@
 //! Runs the wakes that the store owes.
 
 pub(crate) mod check;
-mod exec;
+pub(crate) mod exec;
 mod webhook;
 
 use std::collections::HashMap;
@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::App;
+use crate::bridge::{claude, codex};
 use crate::serve::{joined, sleep_until};
 
 /// Adapters that may run at once. The limit for each agent keeps one that hangs from blocking the rest.
@@ -28,12 +29,20 @@ pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
     let mut runs = JoinSet::new();
     let mut running: HashMap<i64, String> = HashMap::new();
     while !stop.is_cancelled() {
+        let config = app.config();
         let is_busy = |running: &HashMap<i64, String>, agent: &str| {
-            running.values().filter(|other| *other == agent).count() >= AT_ONCE_FOR_AN_AGENT
+            // A thread takes its markers in order, and one launch may serve for several.
+            let is_bridged = config
+                .agents
+                .get(agent)
+                .is_some_and(|own| matches!(own.wake_adapter, Some(Adapter::Codex(_) | Adapter::Claude(_))));
+            running.values().filter(|other| *other == agent).count()
+                >= if is_bridged { 1 } else { AT_ONCE_FOR_AN_AGENT }
         };
         let busy: Vec<&str> =
             running.values().map(String::as_str).filter(|agent| is_busy(&running, agent)).collect();
-        let owed = app.read(|db| db.owed_wakes(&busy, 2 * AT_ONCE))?;
+        let monitored = app.monitored(&config);
+        let owed = app.read(|db| db.owed_wakes(&busy, &monitored, 2 * AT_ONCE))?;
         let (now, before) = (Time::now(), running.len());
         for wake in owed.iter().filter(|wake| wake.due_at <= now) {
             if running.len() < AT_ONCE as usize
@@ -67,10 +76,14 @@ pub(crate) async fn attempt(app: &App, seq: i64) -> Result<()> {
     let outcome = match &adapter {
         Adapter::Exec { argv } => exec::run(app, argv, &message).await,
         Adapter::Webhook(hook) => webhook::call(app, hook, &message).await,
+        Adapter::Codex(bridge) => codex::dispatch(app, bridge, &message).await,
+        Adapter::Claude(bridge) => claude::launch(app, bridge, &message).await,
     };
     match &outcome {
-        Outcome::Delivered => tracing::info!(id = %message.id(), agent = message.agent(), "woken"),
-        Outcome::Failed { error, .. } | Outcome::Uncertain(error) => {
+        Outcome::Delivered | Outcome::Enqueued(_) => {
+            tracing::info!(id = %message.id(), agent = message.agent(), "woken")
+        }
+        Outcome::Failed { error, .. } | Outcome::Uncertain(error) | Outcome::Later(error) => {
             tracing::warn!(id = %message.id(), agent = message.agent(), error, "wake failed");
         }
     }

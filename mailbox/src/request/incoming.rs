@@ -94,8 +94,16 @@ impl Tx<'_> {
             self.emit(config, &asked, &mut request, &timeout, now)?;
         }
         self.save_request(&request)?;
-        let unknown = arrival.to.status == AgentStatus::Unknown;
-        Ok(unknown.then(|| Answer::new(RequestState::Rejected, "There is no such agent on this machine.")))
+        Ok(match () {
+            () if arrival.to.status == AgentStatus::Unknown => {
+                Some(Answer::new(RequestState::Rejected, "There is no such agent on this machine."))
+            }
+            () if config.agent(arrival.to.agent.as_ref()).allow_replies => None,
+            () => Some(Answer::new(
+                RequestState::Blocked,
+                "This agent is not allowed to answer, so it was not asked.",
+            )),
+        })
     }
 
     pub(super) fn tick_incoming(&mut self, config: &Config, request: &mut Request, now: Time) -> Result<()> {

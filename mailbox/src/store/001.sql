@@ -52,7 +52,8 @@ CREATE TABLE wakes (
     by_hand INTEGER NOT NULL DEFAULT 0, -- `tailpost wake` asked for it
     due_at INTEGER NOT NULL,
     at INTEGER NOT NULL,
-    error TEXT
+    error TEXT,
+    receipt TEXT -- what a bridge's program gave for the marker
 ) STRICT;
 CREATE INDEX wakes_by_state ON wakes (state, due_at);
 

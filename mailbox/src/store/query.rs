@@ -86,8 +86,10 @@ pub enum Meta {
     Tailnet,
     /// This node, as last seen.
     Me,
-    /// What the daemon says of itself.
-    Daemon,
+    /// Which session each agent is.
+    Sessions,
+    /// What agents had before their bridges were installed.
+    BeforeBridges,
 }
 
 impl<'a> Db<'a> {

@@ -1,17 +1,21 @@
 //! The duty to run an agent's adapter, and the count behind the rate limit.
 
+mod bridges;
+
 use std::time::Duration;
 
 use rusqlite::params;
 use serde::Serialize;
-use tailpost_config::{Adapter, Config, Time};
+use tailpost_config::{Adapter, Config, Time, access};
 
 use crate::history::Event;
 use crate::inbox::{Message, State};
 use crate::store::{Json, Row};
-use crate::{Code, Db, Result, Tx};
+use crate::{Code, Db, Envelope, Result, Sender, Tx};
 
 const RATE_WINDOW: Duration = Duration::from_hours(1);
+/// The longest wait for a bridge whose program is away.
+const LONGEST_WAIT: Duration = Duration::from_mins(1);
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -25,6 +29,10 @@ pub enum WakeState {
     Running,
     /// It failed, and will be tried again.
     Retry,
+    /// Held back by quiet hours or the rate limit, until `catch_up` may have it.
+    Deferred,
+    /// A bridge has a receipt for it, but has not yet seen it arrive.
+    Enqueued,
     Delivered,
     Failed,
     /// It may or may not have run, so it is not run again.
@@ -52,14 +60,23 @@ pub struct Wake {
     pub at: Time,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<String>,
 }
 
 impl Wake {
-    /// Reads five columns, starting at `first`.
+    /// Reads six columns, starting at `first`.
     pub(crate) fn read(row: &Row<'_>, first: usize) -> Result<Option<Self>> {
         let Some(state) = row.maybe(first)? else { return Ok(None) };
         let (adapter, attempts) = (row.get(first + 1)?, row.get(first + 2)?);
-        Ok(Some(Self { state, adapter, attempts, at: row.time(first + 3)?, error: row.get(first + 4)? }))
+        Ok(Some(Self {
+            state,
+            adapter,
+            attempts,
+            at: row.time(first + 3)?,
+            error: row.get(first + 4)?,
+            receipt: row.get(first + 5)?,
+        }))
     }
 }
 
@@ -73,11 +90,23 @@ pub enum Outcome {
         wait: Option<Duration>,
     },
     Uncertain(String),
+    /// Certainly unsent. It is tried again for as long as the message waits.
+    Later(String),
+    /// With the receipt.
+    Enqueued(String),
 }
 
 impl Outcome {
     pub fn failed(error: impl Into<String>) -> Self {
         Self::Failed { error: error.into(), wait: None }
+    }
+}
+
+/// Whose wakes the rate limit counts together. A peer cannot earn more by changing `from_agent`.
+pub(crate) fn rate_key(sender: &Sender, envelope: &Envelope) -> String {
+    match (sender, &envelope.from_agent) {
+        (Sender::Local, Some(agent)) => format!("{}/{agent}", sender.key()),
+        _ => sender.key(),
     }
 }
 
@@ -90,16 +119,21 @@ pub struct Owed {
 }
 
 impl Db<'_> {
-    /// The earliest wakes that are owed, but for those of the agents in `busy`.
-    pub fn owed_wakes(&self, busy: &[&str], limit: u32) -> Result<Vec<Owed>> {
+    /// The earliest wakes that are owed, but for those of the agents in `busy`, and those that a session
+    /// of a `monitored` agent takes itself.
+    pub fn owed_wakes(&self, busy: &[&str], monitored: &[&str], limit: u32) -> Result<Vec<Owed>> {
         let of = |state| {
             format!(
                 "SELECT * FROM (SELECT seq, agent, due_at FROM wakes WHERE state = '{state}'
-                AND agent NOT IN (SELECT value FROM json_each(?1)) ORDER BY due_at, seq LIMIT ?2)"
+                AND agent NOT IN (SELECT value FROM json_each(?1))
+                AND NOT (adapter = 'claude' AND agent IN (SELECT value FROM json_each(?3))) ORDER BY due_at, seq LIMIT ?2)"
             )
         };
-        let sql = format!("{} UNION ALL {} ORDER BY due_at, seq LIMIT ?2", of("due"), of("retry"));
-        self.all(&sql, (Json(busy), limit), |row| {
+        let sql = format!(
+            "{} ORDER BY due_at, seq LIMIT ?2",
+            ["due", "retry", "deferred"].map(of).join(" UNION ALL ")
+        );
+        self.all(&sql, (Json(busy), limit, Json(monitored)), |row| {
             Ok(Owed { seq: row.get(0)?, agent: row.get(1)?, due_at: row.time(2)? })
         })
     }
@@ -151,7 +185,8 @@ impl Tx<'_> {
 
     /// Asks for one more run of the adapter, whatever the policy and the last run said.
     pub fn wake_again(&mut self, config: &Config, message: &Message, now: Time) -> Result<()> {
-        let Some(adapter) = config.adapter_for(message.to.agent.as_ref()) else {
+        let Some(adapter) = config.adapter_for_kind(message.to.agent.as_ref(), message.envelope.kind())
+        else {
             let (whom, flag) = match &message.to.agent {
                 Some(agent) => (format!("the agent '{agent}'"), format!("--agent {agent} ")),
                 None => ("mail that names no agent".into(), String::new()),
@@ -166,17 +201,29 @@ impl Tx<'_> {
 
     /// Records that an attempt is about to start. Gives `None` if none should.
     pub fn start_wake(&mut self, config: &Config, seq: i64, now: Time) -> Result<Option<(Message, Adapter)>> {
-        let sql = "SELECT by_hand FROM wakes WHERE seq = ?1 AND state IN ('due', 'retry')";
+        let sql = "SELECT by_hand FROM wakes WHERE seq = ?1 AND state IN ('due', 'retry', 'deferred')";
         let Some(by_hand) = self.one(sql, [seq], |row| row.get::<bool>(0))? else { return Ok(None) };
         let message = self.message_at(seq)?;
-        let (state, why) = match config.adapter_for(message.to.agent.as_ref()) {
+        let is_deferred =
+            message.wake_delivery.as_ref().is_some_and(|wake| wake.state == WakeState::Deferred);
+        let is_refused = |peer| {
+            access::admit(config, peer).and(access::accept(config, peer, message.to.agent.as_ref())).is_err()
+        };
+        let (state, why) = match config.adapter_for_kind(message.to.agent.as_ref(), message.envelope.kind()) {
             _ if message.state != State::Ready && !by_hand => {
                 (WakeState::Skipped, format!("it was already {}", message.state))
             }
             _ if message.is_past_deadline(now) && !by_hand => {
                 (WakeState::Skipped, "the request was overdue".into())
             }
+            _ if !by_hand && message.sender.peer().is_some_and(is_refused) => {
+                (WakeState::Skipped, "the access policy now refuses its sender".into())
+            }
+            _ if is_deferred && !config.wake_policy.catch_up => {
+                (WakeState::Skipped, "catch_up has been switched off".into())
+            }
             None => (WakeState::Failed, "the agent no longer has a wake adapter".into()),
+            Some(_) if is_deferred && !self.catch_up(config, &message, now)? => return Ok(None),
             Some(adapter) => {
                 self.run(
                     "UPDATE wakes SET state = 'running', adapter = ?2, attempts = attempts + 1,
@@ -188,6 +235,40 @@ impl Tx<'_> {
         };
         self.set_wake(&message, state, Some(&why), now, now)?;
         Ok(None)
+    }
+
+    /// Owes a wake for when quiet hours and the rate limit will allow it. Gives `false` if that is now.
+    pub(crate) fn defer_wake(&mut self, config: &Config, message: &Message, now: Time) -> Result<bool> {
+        let key = rate_key(&message.sender, &message.envelope);
+        let allowed =
+            self.next_wake_allowed(&key, message.agent(), config.wake_rate_for(message.to.agent.as_ref()))?;
+        let allowed = allowed.map_or(now + RATE_WINDOW, |at| at.max(now));
+        let at = config.quiet_hours.as_ref().map_or(allowed, |quiet| quiet.over_at(allowed));
+        self.run(
+            "UPDATE wakes SET state = 'deferred', due_at = ?2 WHERE seq = ?1",
+            (message.seq, at.millis()),
+        )?;
+        Ok(at > now)
+    }
+
+    /// Whether a deferred wake may go now. If so, it stands for all of its agent's.
+    fn catch_up(&mut self, config: &Config, message: &Message, now: Time) -> Result<bool> {
+        if self.defer_wake(config, message, now)? {
+            return Ok(false);
+        }
+        self.grant_wake(&rate_key(&message.sender, &message.envelope), message.agent(), now)?;
+        self.run(
+            "UPDATE wakes SET state = 'skipped', error = 'one catch-up wake, for ' || ?3 || ', stands for it', at = ?4
+            WHERE state = 'deferred' AND agent = ?1 AND seq != ?2 AND adapter = (SELECT adapter FROM wakes WHERE seq = ?2)",
+            (message.agent(), message.seq, message.id(), now.millis()),
+        )?;
+        Ok(true)
+    }
+
+    /// The config has changed, so deferred wakes are judged again.
+    pub fn review_deferred(&mut self) -> Result<()> {
+        self.effects.wakes = true;
+        self.run("UPDATE wakes SET due_at = 0 WHERE state = 'deferred'", []).map(drop)
     }
 
     pub fn finish_wake(
@@ -202,13 +283,26 @@ impl Tx<'_> {
         let (attempts, tries_left) = counts.unwrap_or_default();
         match outcome {
             Outcome::Delivered => self.set_wake(message, WakeState::Delivered, None, now, now),
+            Outcome::Enqueued(receipt) => {
+                self.run("UPDATE wakes SET receipt = ?2 WHERE seq = ?1", (message.seq, receipt))?;
+                self.set_wake(message, WakeState::Enqueued, None, now, now)
+            }
+            Outcome::Later(why) => {
+                self.run("UPDATE wakes SET tries_left = tries_left + 1 WHERE seq = ?1", [message.seq])?;
+                self.set_wake(
+                    message,
+                    WakeState::Retry,
+                    Some(why),
+                    now + config.wake_backoff(attempts).min(LONGEST_WAIT),
+                    now,
+                )
+            }
             Outcome::Uncertain(why) => self.set_wake(message, WakeState::Uncertain, Some(why), now, now),
             Outcome::Failed { error, .. } if tries_left == 0 => {
                 self.set_wake(message, WakeState::Failed, Some(error), now, now)
             }
             Outcome::Failed { error, wait } => {
                 let wait = config.wake_backoff(attempts).max(wait.unwrap_or_default()).min(RATE_WINDOW);
-                self.effects.wakes = true;
                 self.set_wake(message, WakeState::Retry, Some(error), now + wait, now)
             }
         }
@@ -235,6 +329,7 @@ impl Tx<'_> {
             "UPDATE wakes SET state = ?2, error = ?3, due_at = ?4, at = ?5 WHERE seq = ?1",
             params![message.seq, <&str>::from(state), error, due_at.millis(), now.millis()],
         )?;
+        self.effects.wakes = true;
         let detail = error.map_or_else(|| state.to_string(), |error| format!("{state}: {error}"));
         self.note(message.id(), Event::Wake, &detail, now)
     }

@@ -1,0 +1,165 @@
+//! The Claude Code bridge: an open session is woken by the plugin's monitor, and otherwise one is launched.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tailpost_config::{Adapter, AgentName, ClaudeBridge, Config, Time};
+use tailpost_mailbox::inbox::Message;
+use tailpost_mailbox::wakes::Outcome;
+use tailpost_mailbox::{MessageId, Result};
+use tokio::process::Command;
+
+use super::{BridgeStatus, Ran, run_program};
+use crate::App;
+use crate::ops::plan::{Consent, Plan};
+use crate::serve::sleep_until;
+use crate::wake::exec::program;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn command(app: &App, bridge: &ClaudeBridge) -> Command {
+    let home = app.home.path();
+    let mut command = Command::new(program(&bridge.claude_path.0, home));
+    command.current_dir(bridge.workdir.resolve(home)).env("TAILPOST_HOME", home);
+    command
+}
+
+/// Names may repeat in Claude Code, so each launch has one of its own to be found by.
+fn session_name(id: &MessageId) -> String {
+    format!("tailpost-{id}")
+}
+
+fn monitor_lock(agent: &str) -> String {
+    use sha2::Digest;
+    format!("monitor-{}", data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(agent)[..8]))
+}
+
+pub(crate) async fn launch(app: &App, bridge: &ClaudeBridge, message: &Message) -> Outcome {
+    let prepared = async {
+        let agent = message.to.agent.clone().unwrap_or_else(AgentName::operator);
+        let (program, arguments) = app.mcp_command(&agent)?;
+        let servers = json!({"mcpServers": {"tailpost": {"command": program, "args": arguments}}});
+        let marker = app.marker(message)?;
+        // This is the intent: it counts against the cap whatever happens next.
+        let (name, per_hour) = (agent.clone(), bridge.launches_per_hour);
+        let refusal = app.change(move |tx, _, now| tx.intend_launch(name.as_str(), per_hour, now)).await?;
+        Result::<_>::Ok((agent, servers, marker, refusal))
+    };
+    let (agent, servers, marker) = match prepared.await {
+        Ok((agent, servers, marker, None)) => (agent, servers, marker),
+        Ok((.., Some(refusal))) => return Outcome::Later(refusal.into()),
+        Err(error) => return Outcome::Later(error.to_string()),
+    };
+    let mut start = command(app, bridge);
+    start.env("TAILPOST_AGENT", agent.as_str()).args([
+        "--bg",
+        "--remote-control",
+        "--name",
+        &session_name(message.id()),
+    ]);
+    start.args(["--permission-mode", "manual", "--mcp-config", &servers.to_string()]);
+    start.args(["--allowedTools", "mcp__tailpost,mcp__plugin_tailpost_tailpost", "--", &marker]);
+    let output = match run_program(start, app.config().hook_timeout()).await {
+        Ran::NotStarted(why) => return Outcome::Later(why),
+        Ran::Unfinished => return Outcome::Uncertain("the launch did not finish".into()),
+        Ran::Ended(output) => output,
+    };
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    match said.split_once("backgrounded · ").and_then(|(_, rest)| rest.split_whitespace().next()) {
+        Some(short_id) => Outcome::Enqueued(short_id.into()),
+        None if !output.status.success() && said.contains("trust") => {
+            Outcome::Later("workdir_not_trusted".into())
+        }
+        None => Outcome::Uncertain(format!("the launch gave no session id ({})", output.status)),
+    }
+}
+
+async fn sessions(app: &App, bridge: &ClaudeBridge) -> Option<Vec<Value>> {
+    let mut list = command(app, bridge);
+    list.args(["agents", "--json", "--all"]);
+    let Ran::Ended(output) = run_program(list, PATIENCE).await else { return None };
+    serde_json::from_slice(&output.stdout).ok()
+}
+
+pub(super) async fn has_session(app: &App, bridge: &ClaudeBridge, id: &MessageId) -> bool {
+    sessions(app, bridge)
+        .await
+        .is_some_and(|all| all.iter().any(|session| session["name"] == session_name(id)))
+}
+
+impl App {
+    /// The agents whose wakes an open session is taking.
+    pub(crate) fn monitored<'a>(&self, config: &'a Config) -> Vec<&'a str> {
+        let bridged =
+            config.agents.iter().filter(|(_, agent)| matches!(agent.wake_adapter, Some(Adapter::Claude(_))));
+        bridged
+            .map(|(name, _)| name.as_str())
+            .filter(|name| self.home.is_locked(&monitor_lock(name)).unwrap_or(false))
+            .collect()
+    }
+
+    /// Gives each of an agent's wakes to `announce`, until that gives `false`. A second monitor waits its turn.
+    pub async fn monitor(&self, agent: &AgentName, mut announce: impl FnMut(&str) -> bool) -> Result<()> {
+        let _only_one = loop {
+            match self.home.try_lock(&monitor_lock(agent.as_str()))? {
+                Some(lock) => break lock,
+                None => tokio::time::sleep(Duration::from_millis(500)).await,
+            }
+        };
+        let mut changes = self.changes();
+        loop {
+            let next = self.read(|db| db.next_for_monitor(agent.as_str()))?;
+            let Some((seq, _)) = next.filter(|(_, at)| *at <= Time::now()) else {
+                tokio::select! {
+                    () = changes.next() => {}
+                    () = sleep_until(next.map(|(_, at)| at)) => {}
+                }
+                continue;
+            };
+            let Some((message, _)) =
+                self.change(move |tx, config, now| tx.start_wake(config, seq, now)).await?
+            else {
+                continue;
+            };
+            let heard = announce(&self.marker(&message)?);
+            let outcome =
+                if heard { Outcome::Delivered } else { Outcome::Later("the session had closed".into()) };
+            self.change(move |tx, config, now| tx.finish_wake(config, &message, &outcome, now)).await?;
+            if !heard {
+                return Ok(());
+            }
+        }
+    }
+
+    /// It starts nothing.
+    pub fn install_claude(
+        &self,
+        agent: &AgentName,
+        bridge: ClaudeBridge,
+        allow_replies: bool,
+        consent: Consent,
+    ) -> Result<Plan> {
+        let mut draft = self.draft_bridge(agent, &Adapter::Claude(bridge), allow_replies, consent)?;
+        draft.notes.push("an open session is woken only if it has the tailpost plugin; otherwise a background one is launched".into());
+        draft.notes.push("a launch needs a workdir that Claude Code trusts, so open it there once".into());
+        self.finish(draft)
+    }
+
+    pub fn rollback_claude(&self, agent: &AgentName, consent: Consent) -> Result<Plan> {
+        Ok(self.remove_bridge("claude", agent, consent)?.0)
+    }
+
+    pub async fn claude_status(&self, agent: &AgentName) -> Result<BridgeStatus> {
+        let mut status = self.bridge_status(agent, self.bridge_of("claude", agent)?)?;
+        let Adapter::Claude(bridge) = &status.adapter else { return Ok(status) };
+        let ours =
+            |session: &Value| session["name"].as_str().is_some_and(|name| name.starts_with("tailpost-"));
+        let launched: Option<Vec<Value>> =
+            sessions(self, bridge).await.map(|all| all.into_iter().filter(ours).collect());
+        if launched.iter().flatten().any(|session| !session["waitingFor"].is_null()) {
+            status.hints.push("a launched session is waiting for you; see `claude agents`".into());
+        }
+        status.session = json!({"monitor_listening": self.home.is_locked(&monitor_lock(agent.as_str()))?, "launched": launched});
+        Ok(status)
+    }
+}

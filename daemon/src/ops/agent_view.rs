@@ -1,0 +1,63 @@
+//! The limits on a model that acts as one agent: whose mail it sees, and which files it may send.
+
+use std::path::{Path, PathBuf};
+
+use tailpost_config::AgentName;
+use tailpost_mailbox::inbox::Message;
+use tailpost_mailbox::{Code, Result};
+
+use crate::App;
+
+impl App {
+    /// A message, if it is this agent's.
+    pub fn own_message(&self, agent: &AgentName, id: &str) -> Result<Message> {
+        let message = self.message(id).ok().filter(|message| message.to.agent.as_ref() == Some(agent));
+        message
+            .ok_or_else(|| Code::NotFound.because(format!("@{agent} has no one message with the id '{id}'")))
+    }
+
+    /// Fails if what the agent writes must not leave it.
+    pub fn require_replies(&self, agent: Option<&AgentName>) -> Result<()> {
+        match agent.filter(|_| !self.config().agent(agent).allow_replies) {
+            Some(agent) => Err(Code::RepliesDisabled
+                .because(format!("@{agent} has allow_replies off, so nothing is sent for it"))
+                .hint("only the machine's owner can change that, in the config")),
+            None => Ok(()),
+        }
+    }
+
+    /// The real paths of files that an agent may attach: under `workdir` or its `file_roots`, and not ours.
+    pub fn attachable(&self, agent: &AgentName, workdir: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let config = self.config();
+        let configured = config
+            .agent(Some(agent))
+            .file_roots
+            .iter()
+            .map(|root| root.resolve(self.home.path()))
+            .collect::<Vec<_>>();
+        let roots: Vec<_> = configured
+            .iter()
+            .map(PathBuf::as_path)
+            .chain([workdir])
+            .filter_map(|root| root.canonicalize().ok())
+            .collect();
+        let ours: Vec<_> = [self.home.path().into(), self.home.config()]
+            .iter()
+            .filter_map(|path: &PathBuf| path.canonicalize().ok())
+            .collect();
+        let check = |path: &PathBuf| {
+            let real = workdir.join(path).canonicalize().ok();
+            let is_allowed = |real: &PathBuf| {
+                roots.iter().any(|root| real.starts_with(root))
+                    && !ours.iter().any(|own| real.starts_with(own))
+            };
+            real.filter(is_allowed).ok_or_else(|| {
+                Code::BadFile.because(format!(
+                    "{} is not a file in the working directory or in @{agent}'s file_roots",
+                    path.display()
+                ))
+            })
+        };
+        paths.iter().map(check).collect()
+    }
+}
