@@ -6,10 +6,12 @@ mod support;
 
 mod access;
 mod bad_input;
+mod bridges;
 mod config;
 mod crashes;
 mod daemon;
 mod mail;
+mod mcp;
 mod outbox;
 mod simulator;
 mod vectors;
