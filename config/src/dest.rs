@@ -51,6 +51,8 @@ pub enum Place {
     Host(Host),
     /// Each node of our tailnet with this tag, which is kept with its `tag:` prefix.
     Tag(String),
+    /// The chat of an ingest source.
+    Source(String),
 }
 
 /// HOST[:PORT][/AGENT], @AGENT or localhost for this machine, or tag:NAME[/AGENT].
@@ -76,6 +78,7 @@ impl FromStr for Place {
         match text.split_once(':') {
             _ if text == "localhost" => Ok(Self::Local),
             Some(("tag", name)) if !name.is_empty() && !name.contains([':', ' ']) => Ok(Self::Tag(text)),
+            Some(("source", name)) if crate::source::is_source_name(name) => Ok(Self::Source(name.into())),
             _ => typed.parse().map(Self::Host),
         }
     }
@@ -119,6 +122,7 @@ impl fmt::Display for Dest {
             (Place::Local, Some(agent)) => return write!(f, "@{agent}"),
             (Place::Local, None) => f.write_str("localhost")?,
             (Place::Host(host), _) => host.fmt(f)?,
+            (Place::Source(name), _) => write!(f, "source:{name}")?,
             (Place::Tag(tag), _) => f.write_str(tag)?,
         }
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))?;

@@ -10,8 +10,10 @@ mod names;
 mod parse;
 mod principal;
 mod quiet;
+pub mod routing;
 mod rule;
 mod settings;
+mod source;
 pub mod text;
 mod time;
 pub mod wake;
@@ -26,6 +28,7 @@ pub use principal::{Membership, Principal};
 pub use quiet::{ClockTime, QuietHours, Zone};
 pub use rule::{Miss, Rule, Term};
 pub use settings::{AccessMode, Config, DEFAULT_PORT, WakePolicy};
+pub use source::{Source, SourceKind};
 pub use time::{Period, Time};
 
 /// Makes a type with `Display` and `FromStr` a JSON string.

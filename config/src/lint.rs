@@ -44,6 +44,21 @@ pub fn warnings(config: &Config) -> Vec<Warning> {
             format!("add its owner, as in \"{name} user:LOGIN\" or \"{name} tag:TAG\""),
         );
     }
+    for rule in &config.routes {
+        let local = rule
+            .action
+            .to
+            .iter()
+            .filter(|dest| dest.place == crate::Place::Local)
+            .filter_map(|dest| dest.agent.as_ref());
+        for agent in local.filter(|agent| !config.knows(agent)) {
+            warn(
+                "route_to_nobody",
+                format!("the route \"{}\" sends to @{agent}, which is no agent here", rule.id),
+                format!("tailpost agents add {agent} --apply"),
+            );
+        }
+    }
     if config.access_mode() == AccessMode::Allowlist && config.allow.is_empty() {
         warn(
             "nobody_admitted",

@@ -139,6 +139,17 @@ fn check(config: &Config) -> Result<(), Fault> {
     if matches!(config.wake_adapter, Some(crate::Adapter::Codex(_) | crate::Adapter::Claude(_))) {
         return Err(Fault::at(&["wake_adapter"], "a bridge belongs to one agent; put it under agents.NAME"));
     }
+    for (name, source) in &config.sources {
+        let bad_name = (!crate::source::is_source_name(name))
+            .then_some("a source's name is 1 to 40 of a-z, 0-9, '-' and '_'");
+        if let Some(fault) = bad_name.or_else(|| source.fault()) {
+            return Err(Fault::at(&["sources", name], fault));
+        }
+    }
+    if !config.routes.is_empty() {
+        crate::routing::Router::new(&config.routes)
+            .map_err(|(index, why)| Fault::at(&["routes", &index.to_string()], why))?;
+    }
     for (name, agent) in &config.agents {
         if agent
             .excluded_kind_adapter

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::hash::Hash;
 use std::marker::PhantomData;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{Adapter, Agent, AgentName, Period, QuietHours, Rule, UserPath, WakeLevel};
+use crate::routing::RouteRule;
+use crate::{Adapter, Agent, AgentName, Period, QuietHours, Rule, Source, UserPath, WakeLevel};
 
 pub const DEFAULT_PORT: u16 = 7766;
 
@@ -56,6 +57,13 @@ pub struct Config {
     /// Roles that exist here even while no agent has them.
     pub roles: Vec<String>,
 
+    /// Where work comes from outside the tailnet, by name.
+    pub sources: IndexMap<String, Source>,
+    /// Where their events go. The first that matches wins.
+    pub routes: Vec<RouteRule>,
+    /// Where webhooks are taken, while a source needs that.
+    pub ingest_listen: SocketAddr,
+
     /// The port to listen on, and to dial when an address gives none.
     pub port: NonZeroU16,
     /// Listen on only this one of the node's tailnet addresses.
@@ -98,6 +106,9 @@ impl Default for Config {
             agents: IndexMap::new(),
             roles: Vec::new(),
             port: const { NonZeroU16::new(DEFAULT_PORT).unwrap() },
+            sources: IndexMap::new(),
+            routes: Vec::new(),
+            ingest_listen: ([127, 0, 0, 1], 7767).into(),
             bind: None,
             tailscale_socket: None,
             outbox_give_up: Period::seconds(7 * 86_400),

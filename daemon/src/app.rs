@@ -38,6 +38,7 @@ pub(crate) struct Signals {
     pub outbox: Notify,
     pub wakes: Notify,
     pub files: Notify,
+    pub events: Notify,
     /// Like `wakes`, for the task that looks for handed-over wakes.
     pub sightings: watch::Sender<()>,
     pub requests: watch::Sender<()>,
@@ -61,9 +62,12 @@ impl Signals {
         if effects.requests {
             self.requests.send_replace(());
         }
-        for (happened, task) in
-            [(effects.outbox, &self.outbox), (effects.wakes, &self.wakes), (effects.files, &self.files)]
-        {
+        for (happened, task) in [
+            (effects.outbox, &self.outbox),
+            (effects.wakes, &self.wakes),
+            (effects.files, &self.files),
+            (effects.events, &self.events),
+        ] {
             if happened {
                 task.notify_one();
             }
@@ -97,6 +101,7 @@ impl App {
             outbox: Notify::new(),
             wakes: Notify::new(),
             files: Notify::new(),
+            events: Notify::new(),
             sightings: watch::Sender::new(()),
             requests: watch::Sender::new(()),
             stop: CancellationToken::new(),

@@ -16,6 +16,8 @@ pub enum Event {
     /// Someone put it back in the outbox.
     Retried,
     Wake,
+    /// A rule made it from an event.
+    Route,
     /// The daemon failed to fetch its files.
     Download,
 }

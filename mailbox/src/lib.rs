@@ -8,6 +8,7 @@ pub mod home;
 mod id;
 pub mod import;
 pub mod inbox;
+pub mod ingest;
 pub mod intake;
 pub mod keys;
 mod origin;

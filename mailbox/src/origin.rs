@@ -11,6 +11,8 @@ pub enum Sender {
     /// A process of this machine's own user.
     Local,
     Peer(Principal),
+    /// An ingest source, by its name in the config.
+    Source(String),
 }
 
 impl Sender {
@@ -18,6 +20,7 @@ impl Sender {
     pub fn key(&self) -> String {
         match self {
             Self::Local => LOCALHOST.into(),
+            Self::Source(name) => format!("source:{name}"),
             Self::Peer(peer) => peer.id.stable_name(),
         }
     }
@@ -26,14 +29,14 @@ impl Sender {
     pub fn name(&self) -> String {
         match self {
             Self::Peer(peer) => peer.name(),
-            Self::Local => self.key(),
+            Self::Local | Self::Source(_) => self.key(),
         }
     }
 
     pub fn peer(&self) -> Option<&Principal> {
         match self {
             Self::Peer(peer) => Some(peer),
-            Self::Local => None,
+            Self::Local | Self::Source(_) => None,
         }
     }
 }

@@ -44,12 +44,18 @@ fn codex_gets_a_marker_once_wherever_the_daemon_is_killed() {
     // After the receipt.
     server.serve();
     let last = server.id("send @codex sesame --wake now");
-    assert_eq!([&ended(&server, &last)["state"], &wake(&server, &during)["state"]], ["enqueued", "uncertain"]);
+    assert_eq!(
+        [&ended(&server, &last)["state"], &wake(&server, &during)["state"]],
+        ["enqueued", "uncertain"]
+    );
 
     let queued = server.lines("queued");
     assert_eq!(queued.len(), 3);
     for (marker, id) in queued.iter().zip([&during, &before, &last]) {
-        assert!(marker.starts_with(&format!("[tailpost wake {id}]")) && !marker.contains("sesame"), "{marker}");
+        assert!(
+            marker.starts_with(&format!("[tailpost wake {id}]")) && !marker.contains("sesame"),
+            "{marker}"
+        );
     }
     assert_eq!(server.json("codex-bridge status")["wakes"][0]["execution_unknown"], "uncertain_dispatch");
 }
@@ -59,10 +65,14 @@ fn a_stale_socket_is_retried_and_the_policy_is_checked_again() {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("s");
     drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-    let server = with_codex(&format!("--codex-remote unix://{}", socket.display()), "echo 'Queued message q1 for thread x.'");
+    let server = with_codex(
+        &format!("--codex-remote unix://{}", socket.display()),
+        "echo 'Queued message q1 for thread x.'",
+    );
     let laptop = server.world.node("laptop", |_| {});
     server.ok("wake-config --peer-max laptop=now --apply");
-    let (local, remote) = (server.id("send @codex one --wake now"), laptop.id("send server/codex two --wake now"));
+    let (local, remote) =
+        (server.id("send @codex one --wake now"), laptop.id("send server/codex two --wake now"));
     eventually("more tries than wake_attempts", || wake(&server, &local)["attempts"].as_u64() > Some(3));
     assert_eq!(wake(&server, &local)["error"], "socket_stale");
 
@@ -80,7 +90,8 @@ fn install_registers_the_server_keeps_allow_replies_and_rolls_back() {
     std::fs::create_dir(toml.parent().unwrap()).unwrap();
     std::fs::write(&toml, "# mine\nmodel = \"m\"\n").unwrap();
     machine.configure(&json!({"agents": {"codex": {"wake_adapter": script("true")}}}));
-    let (install, agent) = (format!("codex-bridge install --thread-id {THREAD}"), || machine.rows("agents").remove(0));
+    let (install, agent) =
+        (format!("codex-bridge install --thread-id {THREAD}"), || machine.rows("agents").remove(0));
 
     assert_has(machine.ok(&install), "keeps its own adapter");
     assert_has(machine.ok(&format!("{install} --replace --apply")), "only reads");
@@ -91,7 +102,10 @@ fn install_registers_the_server_keeps_allow_replies_and_rolls_back() {
     assert_has(std::fs::read_to_string(&toml).unwrap(), r#""mcp", "--agent", "codex"]"#);
 
     machine.ok("codex-bridge rollback --apply");
-    assert_eq!((&agent()["adapter"], std::fs::read_to_string(&toml).unwrap()), (&json!("exec"), "# mine\nmodel = \"m\"\n".into()));
+    assert_eq!(
+        (&agent()["adapter"], std::fs::read_to_string(&toml).unwrap()),
+        (&json!("exec"), "# mine\nmodel = \"m\"\n".into())
+    );
     machine.error("codex-bridge install --thread-id 7 --replace", "usage");
 }
 
@@ -106,7 +120,8 @@ fn claude_is_launched_once_and_an_uncertain_launch_is_settled_by_listing() {
     eventually("the launch", || server.lines("launched").len() == 1);
     server.serve();
     assert_eq!(ended(&server, &first)["state"], "uncertain");
-    std::fs::write(server.home.join("sessions"), json!([{"name": server.lines("launched")[0]}]).to_string()).unwrap();
+    std::fs::write(server.home.join("sessions"), json!([{"name": server.lines("launched")[0]}]).to_string())
+        .unwrap();
     eventually("the sighting", || wake(&server, &first)["ok"] == true);
 
     // The next wake waits for that session's monitor, which prints only wakes, and to one session.
@@ -141,10 +156,15 @@ fn catch_up_gives_one_wake_for_all_that_was_held_back() {
     let ids: Vec<_> = (0..4).map(|_| server.id("send localhost hello --wake now")).collect();
     laptop.ok("send server capped --wake now");
     server.ok(&format!("ack {}", ids[1]));
-    assert_eq!([&ended(&server, &ids[0])["state"], &wake(&server, &ids[3])["state"]], ["delivered", "deferred"]);
+    assert_eq!(
+        [&ended(&server, &ids[0])["state"], &wake(&server, &ids[3])["state"]],
+        ["delivered", "deferred"]
+    );
 
     server.configure(&config(10));
-    eventually("the catch-up", || ids.iter().all(|id| ["delivered", "skipped"].contains(&wake(&server, id)["state"].as_str().unwrap())));
+    eventually("the catch-up", || {
+        ids.iter().all(|id| ["delivered", "skipped"].contains(&wake(&server, id)["state"].as_str().unwrap()))
+    });
     assert_eq!(server.lines("ran"), [ids[0].as_str(), &ids[2]]);
 }
 
@@ -161,7 +181,8 @@ fn peers_see_roles_and_sessions_but_no_paths() {
 #[test]
 fn the_openclaw_example_sends_at_most_one_turn_for_one_node_and_kind() {
     let world = World::new();
-    let (laptop, other, server) = (world.node("laptop", |_| {}), world.node("other", |_| {}), world.node("server", |_| {}));
+    let (laptop, other, server) =
+        (world.node("laptop", |_| {}), world.node("other", |_| {}), world.node("server", |_| {}));
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/examples/openclaw-wake");
     let adapter = json!({"type": "exec", "argv": [example, world.net.node("laptop").id, "task"]});
     server.configure(&json!({"wake_policy": {"default_max": "now"}, "wake_adapter": adapter}));
@@ -170,7 +191,9 @@ fn the_openclaw_example_sends_at_most_one_turn_for_one_node_and_kind() {
     ended(&server, &other.id("send server sesame --kind task --wake now"));
     ended(&server, &laptop.id("send server sesame --wake now"));
     let id = laptop.id("send server sesame --kind task --wake now");
-    eventually("the failure in its log", || server.lines("openclaw/log").concat().contains("failed with status 3"));
+    eventually("the failure in its log", || {
+        server.lines("openclaw/log").concat().contains("failed with status 3")
+    });
     ended(&server, &id);
     server.ok(&format!("wake {id}"));
     let turns = server.lines("turns");

@@ -1,6 +1,7 @@
 //! The command line's shape. Doc comments here are the help text.
 
 pub mod agents;
+pub mod ingest;
 pub mod mail;
 pub mod policy;
 pub mod request;
@@ -100,6 +101,14 @@ pub enum Command {
     /// Wake Claude Code
     #[command(subcommand)]
     ClaudeBridge(agents::Claude),
+    /// Add, list or remove sources of work from outside
+    #[command(subcommand)]
+    Source(ingest::Source),
+    /// List the routes for their events, or try them
+    #[command(subcommand)]
+    Route(ingest::Route),
+    /// List their events, newest first, or replay one
+    Events(ingest::Events),
     /// Run the daemon
     Serve,
     /// Watch three daemons talk on a simulated tailnet

@@ -127,10 +127,12 @@ pub fn describe(out: &mut Printer, message: &Message) {
         },
     );
     if let Some(ext) = &envelope.ext {
+        let whose = if message.sender.peer().is_some() { " (the forwarder's claim)" } else { "" };
+        ext.origin.iter().for_each(|origin| out.field("origin", format_args!("{origin}{whose}")));
         ext.title.iter().for_each(|title| out.field("title", title));
         ext.tags.iter().for_each(|tag| out.field("tag", tag));
         ext.links.iter().for_each(|link| out.field("link", link));
-        ext.payload.iter().for_each(|payload| out.field("payload", payload));
+        ext.payload.iter().for_each(|payload| out.field("payload", preview(payload.get(), 8 * COLUMNS)));
     }
     envelope.deadline().into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
     let whereabouts = if message.files_fetched { "here" } else { "not fetched" };

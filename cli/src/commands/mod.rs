@@ -5,6 +5,7 @@ mod config;
 #[cfg(unix)]
 mod demo;
 mod inbox;
+mod ingest;
 mod input;
 mod machine;
 mod outbox;
@@ -57,9 +58,12 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out),
         Command::Agents(args) => config::agents(&app()?, args, out).await,
         Command::Session(args) => bridges::session(&app()?, args, out).await,
-        Command::Mcp { agent } => crate::mcp::run(app()?, agent).await,
+        Command::Mcp { agent } => Box::pin(crate::mcp::run(app()?, agent)).await,
         Command::CodexBridge(args) => bridges::codex(&app()?, args, out).await,
         Command::ClaudeBridge(args) => bridges::claude(&app()?, args, out).await,
+        Command::Source(args) => ingest::source(&app()?, args, out).await,
+        Command::Route(args) => ingest::route(&app()?, args, out).await,
+        Command::Events(args) => ingest::events(&app()?, args, out).await,
         Command::Serve => machine::serve(home(true)?, out).await,
         #[cfg(unix)]
         Command::Demo => demo::run(out).await,

@@ -194,6 +194,7 @@ pub fn describe(out: &mut Printer, row: &OutboxRow, with_refusal: bool) {
     };
     say!(out, "{id}  {state} {link} {to}");
     match (state, &row.error) {
+        (Delivery::Delivered, _) if matches!(to.place, Place::Source(_)) => {}
         (Delivery::Delivered, _) => say!(out, "  {}", waking(row.wake.as_ref(), row.wake_requested)),
         (Delivery::Queued, error) => {
             say!(out, "  it waits on disk: {}", error.as_deref().unwrap_or("no answer yet"))

@@ -115,7 +115,7 @@ impl ServerHandler for Server {
                 agent: self.agent(context.client_info().as_ref())?,
                 claims: &self.claims,
             };
-            session.call(call).await
+            Box::pin(session.call(call)).await
         };
         let result = context
             .ct

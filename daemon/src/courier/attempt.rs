@@ -36,7 +36,7 @@ impl Courier {
         let Target::Node(node) = &line.route.target else {
             return Err(Code::Storage.because("mail for this machine is queued, which cannot be"));
         };
-        Ok(app.home.try_lock(&format!("line-{}", line.id.0))?.map(|lock| Self {
+        Ok(app.home.try_lock(&line.id.lock_name())?.map(|lock| Self {
             app: app.clone(),
             line: line.id,
             name: line.name.clone(),

@@ -56,6 +56,9 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
 
 /// Works one line until it has been empty for a while.
 async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
+    if let tailpost_mailbox::outbox::Target::Source(name) = &line.route.target {
+        return crate::ingest::chat::carry(&app, &line, name, &kick).await;
+    }
     let mut courier = loop {
         match Courier::take(&app, &line)? {
             Some(courier) => break courier,

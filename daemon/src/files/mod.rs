@@ -15,6 +15,7 @@ use futures_util::Stream;
 pub(crate) use partial::Partial;
 pub(crate) use prefetch::prefetch;
 use sha2::{Digest, Sha256};
+pub(crate) use snapshot::Snapshot;
 pub(crate) use sweep::sweeper;
 use tailpost_mailbox::{Home, MessageId, Result};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};

@@ -6,6 +6,7 @@ pub mod await_work;
 pub mod explain;
 pub mod import;
 pub mod inbox;
+pub mod ingest;
 mod order;
 pub mod outbox;
 pub mod peers;

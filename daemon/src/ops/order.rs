@@ -51,6 +51,13 @@ impl Order {
     }
 
     fn post(&self, tx: &mut Tx<'_>, config: &Config, now: Time) -> Result<Vec<Entry>> {
+        if let [route @ Route { target: Target::Source(name), .. }] = self.routes.as_slice() {
+            let parts = crate::ingest::chat::parts(config, name, &self.draft)?;
+            let letter = |part| {
+                Envelope { text: Some(part), ..envelope(config, route, None, &self.draft, now) }.into()
+            };
+            return parts.into_iter().map(|part| tx.post(config, route, letter(part), now)).collect();
+        }
         let each = |route: &Route| {
             let envelope = envelope(config, route, self.agent.clone(), &self.draft, now);
             // Uploaded files are not needed once the request is delivered.

@@ -149,6 +149,9 @@ impl App {
                 .unwrap_or(Ok(()));
         }
         let attempt = async {
+            if let Target::Source(name) = &line.route.target {
+                return crate::ingest::chat::drain(self, line.id, name).await.map(drop);
+            }
             while !self.read(is_tried)? {
                 match Courier::take(self, line)? {
                     Some(mut courier) => {

@@ -10,15 +10,16 @@ use crate::{App, Info};
 impl App {
     /// The agents and roles of the machine that `dest` names.
     pub async fn directory_of(&self, dest: &Dest) -> Result<Info> {
-        if matches!(dest.place, Place::Tag(_)) {
-            return Err(Code::Usage.because("agents and roles belong to one machine, so a tag will not do"));
+        if matches!(dest.place, Place::Tag(_) | Place::Source(_)) {
+            return Err(Code::Usage
+                .because("agents and roles belong to one machine, so a tag or a source will not do"));
         }
         let route = self.routes(dest).await?.remove(0);
         match &route.target {
             Target::Node(node) => self.info(node, route.port).await.map_err(|error| {
                 error.clone().reworded(format!("cannot ask {dest} for its agents: {error}"))
             }),
-            Target::Local => self.own_info(&self.config(), String::new(), usize::MAX),
+            _ => self.own_info(&self.config(), String::new(), usize::MAX),
         }
     }
 

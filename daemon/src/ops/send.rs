@@ -172,6 +172,7 @@ impl App {
         }
         let route = match &message.sender {
             Sender::Local => Route::LOCAL,
+            Sender::Source(name) => Route { target: Target::Source(name.clone()), port: 0 },
             Sender::Peer(peer) => self.route_to(&peer.id, port)?,
         };
         draft.reply_to = Some(message.id().clone());
@@ -192,6 +193,7 @@ impl App {
     pub(crate) async fn routes(&self, dest: &Dest) -> Result<Vec<Route>> {
         let nodes = match &dest.place {
             Place::Local => return Ok(vec![Route::LOCAL]),
+            Place::Source(name) => return Ok(vec![Route { target: Target::Source(name.clone()), port: 0 }]),
             Place::Host(host) => vec![self.resolve(host).await?],
             Place::Tag(tag) => self.tagged(tag).await?,
         };

@@ -15,7 +15,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::bell::BACKSTOP;
 use crate::server::Server;
-use crate::{App, courier, files, poller, wake};
+use crate::{App, courier, files, ingest, poller, wake};
 
 /// How long requests and adapters that are under way may take after a stop signal.
 const GRACE: Duration = Duration::from_secs(5);
@@ -40,6 +40,10 @@ pub async fn run(home: Home) -> Result<()> {
     let mut tasks = Tasks { app: app.clone(), set: JoinSet::new() };
     let shared = (server.clone(), me.clone());
     tasks.keep("monitor", move |_| monitor::run(shared.0.clone(), shared.1.clone()));
+    let shared = (server.clone(), unfinished.clone());
+    tasks.keep("hooks", move |_| ingest::listen(shared.0.clone(), shared.1.clone()));
+    tasks.keep("routes", ingest::router);
+    tasks.keep("bots", ingest::poll_all);
     let shared = (server, me, unfinished.clone(), stop.clone());
     tasks.keep("listeners", move |_| {
         listeners::run(shared.0.clone(), shared.1.subscribe(), shared.2.clone(), shared.3.clone())

@@ -7,7 +7,7 @@ mod identity;
 mod layers;
 mod limits;
 mod mail;
-mod reply;
+pub(crate) mod reply;
 mod requests;
 
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post, put};
 use tailpost_mailbox::Code;
 
-pub(crate) use self::connection::accept;
-pub(crate) use self::identity::Identities;
+pub(crate) use self::connection::{accept, serve_http};
+pub(crate) use self::identity::{Identities, Memo};
 use self::reply::Refusal;
 use crate::App;
 

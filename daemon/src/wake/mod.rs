@@ -2,7 +2,7 @@
 
 pub(crate) mod check;
 pub(crate) mod exec;
-mod webhook;
+pub(crate) mod webhook;
 
 use std::collections::HashMap;
 use std::path::PathBuf;

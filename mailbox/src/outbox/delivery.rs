@@ -9,7 +9,7 @@ use crate::intake::WakeReport;
 use crate::{Envelope, MessageId, Result, Tx};
 
 /// The two ends of a line as they are named right now, and what the far one understands.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Addressing {
     pub from_name: String,
     pub from_stable: String,
@@ -28,6 +28,11 @@ impl Addressing {
     pub const PULL: &str = "request-pull-v1";
     pub const BATCH_ENVELOPES: usize = 1000;
     pub const BATCH_BYTES: usize = 4 << 20;
+
+    /// A chat takes one plain text at a time.
+    pub fn of_chat() -> Self {
+        Self { from_name: crate::envelope::LOCALHOST.into(), to_name: "chat".into(), ..Self::default() }
+    }
 
     pub fn has(&self, capability: &str) -> bool {
         self.capabilities.iter().any(|listed| listed == capability)

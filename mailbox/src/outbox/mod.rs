@@ -37,12 +37,15 @@ pub enum Delivery {
 pub enum Target {
     Local,
     Node(NodeId),
+    /// An ingest source's chat.
+    Source(String),
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Local => f.write_str(LOCALHOST),
+            Self::Source(name) => write!(f, "source:{name}"),
             Self::Node(id) => f.write_str(&id.stable_name()),
         }
     }
@@ -54,6 +57,7 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.split_once(':') {
             Some(("node", hex)) => NodeId::from_hex(hex).map(Self::Node),
+            Some(("source", name)) => Ok(Self::Source(name.into())),
             _ => Ok(Self::Local),
         }
     }
@@ -72,6 +76,13 @@ impl Route {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LineId(pub i64);
+
+impl LineId {
+    /// The lock that its one courier holds.
+    pub fn lock_name(self) -> String {
+        format!("line-{}", self.0)
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Line {

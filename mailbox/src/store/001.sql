@@ -192,3 +192,23 @@ CREATE TABLE request_keys (
     ids TEXT NOT NULL,
     PRIMARY KEY (agent, key)
 ) WITHOUT ROWID, STRICT;
+
+-- What sources have sent. `key` is what makes a redelivery the same event.
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    source TEXT NOT NULL,
+    key TEXT NOT NULL,
+    received_at INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    routing TEXT NOT NULL,
+    event TEXT NOT NULL,
+    UNIQUE (source, key)
+) STRICT;
+CREATE INDEX events_by_state ON events (state);
+
+-- Apart, so that routing an event does not rewrite up to 25 MB.
+CREATE TABLE event_payloads (seq INTEGER PRIMARY KEY, payload TEXT NOT NULL) STRICT;
+
+-- The chats that have been told their id.
+CREATE TABLE strangers (source TEXT NOT NULL, chat INTEGER NOT NULL, PRIMARY KEY (source, chat)) WITHOUT ROWID, STRICT;

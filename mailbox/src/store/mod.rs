@@ -34,10 +34,11 @@ pub struct Effects {
     pub wakes: bool,
     pub requests: bool,
     pub files: bool,
+    pub events: bool,
 }
 
 impl Effects {
-    pub const ALL: Self = Self { outbox: true, wakes: true, requests: true, files: true };
+    pub const ALL: Self = Self { outbox: true, wakes: true, requests: true, files: true, events: true };
 }
 
 /// A write transaction. Operations check first and write second, so a refusal leaves it clean.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rusqlite::params;
 use serde::Serialize;
-use tailpost_config::{Adapter, Config, Time, access};
+use tailpost_config::{Adapter, AgentName, Config, Time, access};
 
 use crate::history::Event;
 use crate::inbox::{Message, State};
@@ -108,6 +108,16 @@ pub(crate) fn rate_key(sender: &Sender, envelope: &Envelope) -> String {
         (Sender::Local, Some(agent)) => format!("{}/{agent}", sender.key()),
         _ => sender.key(),
     }
+}
+
+/// How often a sender may wake an agent in an hour. Where a source and the agent both say, the lower holds.
+pub(crate) fn rate_for(config: &Config, sender: &Sender, agent: Option<&AgentName>) -> u32 {
+    let of_source = if let Sender::Source(name) = sender {
+        config.sources.get(name).and_then(|source| source.wake_rate)
+    } else {
+        None
+    };
+    of_source.into_iter().chain(config.agent(agent).wake_rate).min().unwrap_or(config.wake_rate)
 }
 
 /// A wake that waits for its time.
@@ -240,8 +250,11 @@ impl Tx<'_> {
     /// Owes a wake for when quiet hours and the rate limit will allow it. Gives `false` if that is now.
     pub(crate) fn defer_wake(&mut self, config: &Config, message: &Message, now: Time) -> Result<bool> {
         let key = rate_key(&message.sender, &message.envelope);
-        let allowed =
-            self.next_wake_allowed(&key, message.agent(), config.wake_rate_for(message.to.agent.as_ref()))?;
+        let allowed = self.next_wake_allowed(
+            &key,
+            message.agent(),
+            rate_for(config, &message.sender, message.to.agent.as_ref()),
+        )?;
         let allowed = allowed.map_or(now + RATE_WINDOW, |at| at.max(now));
         let at = config.quiet_hours.as_ref().map_or(allowed, |quiet| quiet.over_at(allowed));
         self.run(

@@ -1,0 +1,180 @@
+//! `source`, `route` and `events`.
+
+use tailpost_config::routing::Action;
+use tailpost_config::{Source, text};
+use tailpost_daemon::App;
+use tailpost_mailbox::ingest::{Event, EventState, Stored};
+use tailpost_mailbox::{Code, Result};
+
+use super::config::{plan, user_path};
+use crate::args::ingest::{self, AddSource, Events, EventsAction, Route};
+use crate::print::{COLUMNS, Printer, local, preview, say};
+
+pub async fn source(app: &App, args: ingest::Source, out: &mut Printer) -> Result<()> {
+    match args {
+        ingest::Source::Add(args) => {
+            let AddSource {
+                name,
+                kind,
+                secret_file,
+                secret_env,
+                authors,
+                accounts,
+                allow,
+                server,
+                tags,
+                chat_id,
+                agent,
+                rate,
+                consent,
+            } = *args;
+            let (secret_file, accounts) = (
+                secret_file.iter().map(|path| user_path(path)).collect::<Result<_>>()?,
+                accounts.into_iter().collect(),
+            );
+            let source = Source {
+                kind,
+                secret_file,
+                secret_env,
+                authors,
+                accounts,
+                allow,
+                server,
+                tags,
+                chat_id,
+                agent,
+                wake_rate: rate,
+            };
+            out.result(&app.add_source(&name, source, consent.into()).await?, plan);
+        }
+        ingest::Source::List => {
+            for row in app.sources() {
+                out.row(&row, |out, it| {
+                    say!(
+                        out,
+                        "{:<12} {:<9} {}",
+                        it.name,
+                        it.source.kind,
+                        it.url.as_deref().unwrap_or("(polled)")
+                    )
+                });
+            }
+            out.end_rows("No sources yet; see `tailpost source add --help`.");
+        }
+        ingest::Source::Remove { name, consent } => {
+            out.result(&app.remove_source(&name, consent.into())?, plan)
+        }
+    }
+    Ok(())
+}
+
+fn effect(action: &Action) -> String {
+    if action.to.is_empty() {
+        "drop".into()
+    } else {
+        format!("to {}, wake {}", text::list(&action.to), action.wake)
+    }
+}
+
+pub async fn route(app: &App, args: Route, out: &mut Printer) -> Result<()> {
+    let Route::Test { what, source, event } = args else {
+        for rule in &app.config().routes {
+            out.row(rule, |out, rule| {
+                say!(out, "{}: {}", rule.id, effect(&rule.action));
+                say!(out, "    {}", rule.expr);
+            });
+        }
+        out.end_rows("The config has no routes.");
+        return Ok(());
+    };
+    out.result(&app.test_route(&what, source.as_deref(), event.as_deref()).await?, |out, it| {
+        describe(out, &it.event);
+        for tried in &it.routed.trace {
+            let verdict =
+                tried.error.as_ref().map_or(if tried.matched { "matches" } else { "no" }.into(), |error| {
+                    format!("fails: {error}")
+                });
+            out.field("rule", format_args!("{}: {verdict}", tried.id));
+        }
+        let effect = Some(effect(&it.routed.action)).filter(|_| it.routed.state == EventState::Routed);
+        out.field(
+            "result",
+            text::list(
+                [Some(it.routed.state.to_string()), effect, it.routed.reason.clone()].into_iter().flatten(),
+            ),
+        );
+    });
+    Ok(())
+}
+
+pub async fn events(app: &App, args: Events, out: &mut Printer) -> Result<()> {
+    match args.action {
+        None => {
+            app.list_events(args.state, args.limit, |stored| out.row(&stored, list_row))?;
+            out.end_rows("No such events.");
+        }
+        Some(EventsAction::Show { id }) => out.result(&app.event(&id)?, |out, it| {
+            out.field("id", format_args!("{}, received {}", it.stored.id, local(it.stored.received_at)));
+            describe(out, &it.stored.event);
+            out.field("result", fate(&it.stored));
+            it.stored.routing.messages.iter().for_each(|id| out.field("message", id));
+            out.quote(&it.stored.event.text);
+        }),
+        Some(EventsAction::Replay { id, again }) => {
+            let stored = app.replay(&id, again).await?;
+            out.result(&stored, list_row);
+            if stored.state == EventState::Failed {
+                return Err(Code::WrongState.because("the event could not be routed"));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn fate(stored: &Stored) -> String {
+    let rule = stored
+        .routing
+        .route
+        .as_ref()
+        .filter(|_| stored.state != EventState::Quarantined)
+        .map(|id| format!(" by \"{id}\""))
+        .unwrap_or_default();
+    format!(
+        "{}{rule}{}",
+        stored.state,
+        stored.routing.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default()
+    )
+}
+
+fn list_row(out: &mut Printer, stored: &Stored) {
+    let Event { source, kind, action, title, text, .. } = &stored.event;
+    say!(
+        out,
+        "{}  {}  {}",
+        stored.id,
+        &local(stored.received_at)[5..16],
+        preview(&format!("{source} {kind} {action}"), COLUMNS - 35)
+    );
+    say!(out, "    {}", preview(if title.is_empty() { text } else { title }, COLUMNS - 4));
+    say!(out, "    {}", fate(stored));
+}
+
+fn describe(out: &mut Printer, event: &Event) {
+    let Event { source, kind, action, author, repo, branch, title, url, .. } = event;
+    let tags = text::list(&event.tags);
+    let fields = [
+        ("source", source),
+        ("kind", kind),
+        ("action", action),
+        ("author", author),
+        ("repo", repo),
+        ("branch", branch),
+        ("title", title),
+        ("url", url),
+        ("tags", &tags),
+    ];
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .for_each(|(label, value)| out.field(label, value));
+}

@@ -1,0 +1,162 @@
+//! `routes`: jq expressions that are tried on an event in order, until one matches.
+
+use jaq_core::data::JustLut;
+use jaq_core::load::{Arena, File, Loader};
+use jaq_core::{Compiler, Ctx, Vars};
+use jaq_json::Val;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{Dest, Place, WakeLevel, text};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RouteRule {
+    /// The name that `why` and `events` give for it.
+    pub id: String,
+    /// A jq expression over the event. It matches unless its first output is false or null.
+    pub expr: String,
+    #[serde(deserialize_with = "action")]
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Action {
+    /// Each gets one message.
+    pub to: Vec<Dest>,
+    pub wake: WakeLevel,
+    /// Send nothing. The event stays listed.
+    pub drop: bool,
+}
+
+/// An action, or just the word "drop".
+fn action<'de, D: Deserializer<'de>>(value: D) -> Result<Action, D::Error> {
+    match serde_json::Value::deserialize(value)? {
+        word if word == "drop" => Ok(Action { drop: true, ..Action::default() }),
+        object => Action::deserialize(object).map_err(serde::de::Error::custom),
+    }
+}
+
+/// How one rule took to an event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tried {
+    pub id: String,
+    pub matched: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// The rules, compiled as one program so that jq's library is loaded once.
+pub struct Router {
+    ids: Vec<String>,
+    filter: jaq_core::Filter<JustLut<Val>>,
+}
+
+fn compile(rules: &[RouteRule]) -> Result<jaq_core::Filter<JustLut<Val>>, String> {
+    // One output for each rule: whether it matched, or its error as a string.
+    let each =
+        |rule: &RouteRule| format!("(try ([first({}\n)] | .[0] | not | not) catch tostring), ", rule.expr);
+    let code = rules.iter().map(each).chain(["empty".into()]).collect::<String>();
+    let arena = Arena::default();
+    let library = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
+    let modules = Loader::new(library)
+        .load(&arena, File { code: code.as_str(), path: () })
+        .map_err(|_| "it is not valid jq")?;
+    Compiler::default()
+        .with_funs(jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs()))
+        .compile(modules)
+        .map_err(|errors| {
+            format!(
+                "jq has no {}",
+                text::list(errors.iter().flat_map(|(_, unknown)| unknown).map(|(name, _)| name))
+            )
+        })
+}
+
+impl Router {
+    /// Fails with the place of the first bad rule.
+    pub fn new(rules: &[RouteRule]) -> Result<Self, (usize, String)> {
+        let mut ids = std::collections::HashSet::new();
+        for (index, RouteRule { id, expr, action }) in rules.iter().enumerate() {
+            let fault = match () {
+                () if !ids.insert(id) => "another route has this id",
+                () if action.drop != action.to.is_empty() => "its action needs either `to` or `drop`",
+                () if action.to.iter().any(|dest| matches!(dest.place, Place::Source(_))) => {
+                    "a route sends to agents, not to a source"
+                }
+                () if jaq_core::load::parse(expr, |parser| parser.term()).is_none() => {
+                    "its expr is not valid jq"
+                }
+                () => continue,
+            };
+            return Err((index, fault.into()));
+        }
+        let blame = |why| {
+            rules
+                .chunks(1)
+                .enumerate()
+                .find_map(|(index, rule)| Some((index, compile(rule).err()?)))
+                .unwrap_or((0, why))
+        };
+        Ok(Self {
+            ids: rules.iter().map(|rule| rule.id.clone()).collect(),
+            filter: compile(rules).map_err(blame)?,
+        })
+    }
+
+    /// The rules that were tried. The last has matched or failed, unless none did. A failure ends the search,
+    /// since a later rule might take what was meant for this one.
+    pub fn trace(&self, event_json: &str) -> Vec<Tried> {
+        let event = jaq_json::read::parse_single(event_json.as_bytes()).unwrap_or_default();
+        let mut outputs =
+            self.filter.id.run((Ctx::<JustLut<Val>>::new(&self.filter.lut, Vars::new([])), event));
+        let mut tried = Vec::new();
+        for id in &self.ids {
+            let (matched, error) = match outputs.next() {
+                Some(Ok(Val::Bool(matched))) => (matched, None),
+                Some(Ok(error)) => {
+                    (false, Some(text::prefix(error.to_string().trim_matches('"'), 300).into()))
+                }
+                _ => (false, Some("the expression halted".into())),
+            };
+            let ends = matched || error.is_some();
+            tried.push(Tried { id: id.clone(), matched, error });
+            if ends {
+                break;
+            }
+        }
+        tried
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn router(exprs: &[&str]) -> Result<Router, (usize, String)> {
+        let rule = |expr: &&str| RouteRule {
+            id: (*expr).into(),
+            expr: (*expr).into(),
+            action: Action { drop: true, ..Action::default() },
+        };
+        Router::new(&exprs.iter().map(rule).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_search_ends_at_a_match_or_a_failure() {
+        let rules = router(&["empty", ".a # comment", ".b | startswith(\"x\")", "true"]).unwrap();
+        let ends = |event| {
+            rules.trace(event).pop().map(|last| (last.id, last.matched, last.error.is_some())).unwrap()
+        };
+        assert_eq!(ends(r#"{"a": 0}"#), (".a # comment".into(), true, false));
+        assert_eq!(ends(r#"{"b": 1}"#), (".b | startswith(\"x\")".into(), false, true));
+        assert_eq!(ends(r#"{"b": "y"}"#), ("true".into(), true, false));
+    }
+
+    #[test]
+    fn a_bad_expression_is_found_by_its_place() {
+        assert_eq!(router(&["true", "true) or (true"]).err().unwrap().0, 1);
+        assert_eq!(router(&["true", "startwith(1)"]).err(), Some((1, "jq has no startwith".into())));
+    }
+}

@@ -1,0 +1,32 @@
+//! Work from outside the tailnet: webhooks and Telegram in, and replies to the chat out.
+
+mod cairn;
+pub(crate) mod chat;
+mod hooks;
+mod route;
+mod telegram;
+mod verify;
+
+pub(crate) use hooks::listen;
+pub use route::Routed;
+pub(crate) use route::{Switchboard, router};
+use tailpost_config::Source;
+use tailpost_mailbox::{Code, Result};
+pub(crate) use telegram::poll_all;
+
+use crate::App;
+use crate::secret::read_secret;
+
+impl App {
+    pub(crate) fn source(&self, name: &str) -> Result<Source> {
+        let found = self.config().sources.get(name).cloned();
+        found.ok_or_else(|| {
+            Code::NotFound.because(format!("there is no source '{name}'")).hint("see `tailpost source list`")
+        })
+    }
+
+    /// A source's secrets that can be read right now.
+    fn secrets_of(&self, source: &Source) -> Vec<String> {
+        source.secrets().filter_map(|secret| read_secret(secret, self.home.path()).ok()).collect()
+    }
+}

@@ -1,0 +1,274 @@
+//! Turns stored events into messages: trust first, then the first rule that matches.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+use tailpost_config::routing::{Action, Router, Tried};
+use tailpost_config::{Config, Dest, Source, SourceKind, Time, text};
+use tailpost_mailbox::envelope::Ext;
+use tailpost_mailbox::files::{Attached, new_token};
+use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
+use tailpost_mailbox::outbox::{Letter, Route};
+use tailpost_mailbox::{Code, Envelope, Result};
+
+use crate::App;
+use crate::files::{Snapshot, blocking};
+
+/// An event that could not be completed is tried again this often, for this long.
+const REST: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_hours(1);
+
+/// What routing makes of an event.
+#[derive(Debug, Serialize)]
+pub struct Routed {
+    pub state: EventState,
+    pub route: Option<String>,
+    pub reason: Option<String>,
+    pub trace: Vec<Tried>,
+    #[serde(flatten)]
+    pub action: Action,
+}
+
+/// The event with its payload, as rules see it.
+fn event_json(event: &Event, payload: &str) -> String {
+    let object = json!(event).to_string();
+    format!("{},\"payload\":{payload}}}", &object[..object.len() - 1])
+}
+
+/// A config, compiled, with the addresses that have been looked up under it.
+pub(crate) struct Switchboard {
+    app: App,
+    config: Arc<Config>,
+    rules: Arc<Router>,
+    routes: HashMap<String, Vec<Route>>,
+}
+
+/// What is to be stored for one event. The snapshot goes again unless that is done.
+pub(crate) struct Decided {
+    stored: Stored,
+    state: EventState,
+    routing: Routing,
+    letters: Vec<(Route, Letter)>,
+    snapshot: Option<Snapshot>,
+}
+
+impl Switchboard {
+    pub fn new(app: &App) -> Result<Self> {
+        let config = app.config();
+        let rules = Router::new(&config.routes).map_err(|(_, why)| Code::BadConfig.because(why))?;
+        Ok(Self { app: app.clone(), config, rules: Arc::new(rules), routes: HashMap::new() })
+    }
+
+    /// Decides, and changes nothing.
+    pub async fn judge(
+        &mut self,
+        source: &Source,
+        event: &Event,
+        payload: &str,
+        released: bool,
+    ) -> Result<Routed> {
+        let (rules, json) = (self.rules.clone(), event_json(event, payload));
+        // An owner's expression can take any time, and must not hold up the mail.
+        let trace = blocking(move || Ok(rules.trace(&json))).await?;
+        let last = trace.last().filter(|last| last.matched || last.error.is_some());
+        let mut action = last
+            .filter(|last| last.matched)
+            .map(|_| self.config.routes[trace.len() - 1].action.clone())
+            .unwrap_or_default();
+        let mut own = None;
+        if let Some((_, account)) =
+            source.accounts.iter().find(|(login, _)| login.eq_ignore_ascii_case(&event.author))
+        {
+            for dest in std::mem::take(&mut action.to) {
+                if self.is_same(&dest, account).await {
+                    own = Some(format!("it is {dest}'s own event"))
+                } else {
+                    action.to.push(dest)
+                }
+            }
+        }
+        let (state, reason) = match (event.doubt(source).filter(|_| !released), last) {
+            (Some(doubt), _) => (EventState::Quarantined, Some(doubt)),
+            (None, None) => (EventState::Unmatched, None),
+            (None, Some(Tried { error: Some(error), .. })) => (EventState::Failed, Some(error.clone())),
+            (None, Some(_)) => {
+                (if action.to.is_empty() { EventState::Dropped } else { EventState::Routed }, own)
+            }
+        };
+        Ok(Routed { state, route: last.map(|last| last.id.clone()), reason, trace, action })
+    }
+
+    /// Two addresses may spell one agent differently.
+    async fn is_same(&mut self, a: &Dest, b: &Dest) -> bool {
+        a == b
+            || (a.agent == b.agent
+                && matches!((self.routes(a).await, self.routes(b).await), (Ok(a), Ok(b)) if a == b))
+    }
+
+    async fn routes(&mut self, dest: &Dest) -> Result<Vec<Route>> {
+        if let Some(known) = self.routes.get(&dest.to_string()) {
+            return Ok(known.clone());
+        }
+        let found = self.app.routes(dest).await?;
+        Ok(self.routes.entry(dest.to_string()).or_insert(found).clone())
+    }
+
+    /// A failure that may pass is an error. Any other is the event's result.
+    pub async fn decide(&mut self, stored: Stored, payload: &str, released: bool) -> Result<Decided> {
+        let routing = Routing { released, ..Routing::default() };
+        let mut decided =
+            Decided { stored, state: EventState::Failed, routing, letters: Vec::new(), snapshot: None };
+        if let Err(error) = self.prepare(&mut decided, payload).await {
+            let may_pass = matches!(
+                error.code,
+                Code::Unreachable | Code::TailscaleUnavailable | Code::DiskFull | Code::Storage
+            );
+            if may_pass
+                && decided.stored.state == EventState::New
+                && Time::now() < decided.stored.received_at + PATIENCE
+            {
+                return Err(error);
+            }
+            (decided.state, decided.routing.reason, decided.letters) =
+                (EventState::Failed, Some(error.to_string()), Vec::new());
+        }
+        Ok(decided)
+    }
+
+    async fn prepare(&mut self, decided: &mut Decided, payload: &str) -> Result<()> {
+        let (source, mut event) =
+            (self.app.source(&decided.stored.event.source)?, decided.stored.event.clone());
+        let released = decided.routing.released;
+        if source.kind == SourceKind::Cairn
+            && event.kind == "handoff"
+            && (released || event.doubt(&source).is_none())
+        {
+            event.text = super::cairn::body(&source, payload).await?;
+        }
+        let routed = self.judge(&source, &event, payload, released).await?;
+        (decided.state, decided.routing.route, decided.routing.reason) =
+            (routed.state, routed.route, routed.reason);
+        if routed.state != EventState::Routed {
+            return Ok(());
+        }
+        let (mut envelope, overflow) =
+            self.summary(&decided.stored, &event, payload, decided.routing.route.as_deref())?;
+        envelope.wake = Some(routed.action.wake);
+        let files = self
+            .attach(&overflow)
+            .await?
+            .and_then(|snapshot| decided.snapshot.insert(snapshot).attached.clone());
+        for dest in &routed.action.to {
+            for route in self.routes(dest).await? {
+                let Envelope { id, ts, .. } = Envelope::new(Time::now());
+                let envelope = Envelope {
+                    id,
+                    ts,
+                    agent: dest.agent.as_ref().map(ToString::to_string),
+                    ..envelope.clone()
+                };
+                let files = files.clone().map(|files| Attached { token: new_token(), ..files });
+                decided.letters.push((route, Letter { envelope, files, notify: false }));
+            }
+        }
+        Ok(())
+    }
+
+    /// The message, and whatever is too long for it, by the name of the file that it goes as.
+    fn summary<'a>(
+        &self,
+        stored: &Stored,
+        event: &'a Event,
+        payload: &'a str,
+        route: Option<&str>,
+    ) -> Result<(Envelope, Vec<(&'static str, &'a str)>)> {
+        // A character can take six bytes as JSON.
+        let room = self.config.max_msg_bytes / 4;
+        let short = |words: &str| text::prefix(words, 300).to_owned();
+        let (said, fits) = (text::prefix(&event.text, room / 6), payload.len() <= room);
+        let overflow = [
+            (!fits).then_some(("payload.json", payload)),
+            (said.len() < event.text.len()).then_some(("text.txt", event.text.as_str())),
+        ];
+        let mut origin = json!({
+            "source": event.source, "event": stored.id, "route": route, "kind": short(&event.kind), "action": short(&event.action),
+            "author": short(&event.author), "repo": short(&event.repo), "branch": short(&event.branch),
+        });
+        event.facts.iter().for_each(|(key, value)| {
+            origin[key] = value.as_str().map_or_else(|| value.clone(), |words| short(words).into())
+        });
+        let ext = Ext {
+            title: Some(short(&event.title)).filter(|title| !title.is_empty()),
+            payload: fits.then(|| RawValue::from_string(payload.into())).transpose()?,
+            tags: event.tags.iter().take(20).map(|tag| short(tag)).collect(),
+            links: Some(short(&event.url)).filter(|url| !url.is_empty()).into_iter().collect(),
+            origin: Some(origin),
+        };
+        // The kind comes from a header, and the request kinds mean something else in an envelope.
+        let kind = Some(text::prefix(&event.kind, 32))
+            .filter(|kind| !kind.is_empty() && !kind.starts_with("request"))
+            .unwrap_or("event");
+        let envelope = Envelope {
+            kind: Some(kind.into()),
+            text: Some(said.into()),
+            ext: Some(Box::new(ext)),
+            ..Envelope::new(Time::now())
+        };
+        if envelope.to_json().len() + 1024 > self.config.max_msg_bytes {
+            return Err(tailpost_mailbox::intake::too_large(&self.config));
+        }
+        Ok((envelope, overflow.into_iter().flatten().collect()))
+    }
+
+    async fn attach(&self, files: &[(&str, &str)]) -> Result<Option<Snapshot>> {
+        if files.is_empty() {
+            return Ok(None);
+        }
+        let folder = tempfile::tempdir_in(self.app.home.state())?;
+        let paths: Vec<_> = files.iter().map(|(name, _)| folder.path().join(name)).collect();
+        for (path, (_, content)) in paths.iter().zip(files) {
+            fs_err::tokio::write(path, content).await?;
+        }
+        self.app.snapshot(&paths, None).await.map(Some)
+    }
+}
+
+impl App {
+    pub(crate) async fn store_decided(&self, mut all: Vec<Decided>) -> Result<()> {
+        let _kept_until_stored: Vec<_> = all.iter_mut().map(|decided| decided.snapshot.take()).collect();
+        self.change(move |tx, config, now| {
+            all.into_iter()
+                .try_for_each(|it| tx.route_event(config, &it.stored, it.state, it.routing, it.letters, now))
+        })
+        .await
+    }
+}
+
+/// The daemon's task.
+pub(crate) async fn router(app: App) -> Result<()> {
+    let mut resting: HashMap<i64, Instant> = HashMap::new();
+    loop {
+        resting.retain(|_, since| since.elapsed() < REST);
+        let events = app.read(|db| db.new_events(&resting.keys().copied().collect::<Vec<_>>()))?;
+        if events.is_empty() {
+            app.signals.events.notified().await;
+            continue;
+        }
+        let (mut board, mut decided) = (Switchboard::new(&app)?, Vec::new());
+        for (stored, payload) in events {
+            let (seq, id) = (stored.seq, stored.id.clone());
+            match board.decide(stored, &payload, false).await {
+                Ok(it) => decided.push(it),
+                Err(error) => {
+                    tracing::warn!(event = %id, %error, "not routed yet");
+                    resting.insert(seq, Instant::now());
+                }
+            }
+        }
+        app.store_decided(decided).await?;
+    }
+}

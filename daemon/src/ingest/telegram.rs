@@ -1,0 +1,131 @@
+//! Telegram's Bot API, by long polling. The token is part of each URL, so no URL is ever logged or stored.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+use tailpost_config::{Source, SourceKind};
+use tailpost_mailbox::Result;
+use tailpost_mailbox::ingest::Event;
+use tailpost_mailbox::outbox::backoff;
+
+use crate::App;
+use crate::wake::webhook::{client_for, network_code};
+
+const HOLD_SECONDS: u64 = 50;
+
+/// A call that did not succeed, in words of our own.
+pub(super) struct Setback {
+    /// `None` if there was no answer.
+    pub status: Option<u16>,
+    pub error: String,
+    pub wait: Option<Duration>,
+    /// The call certainly did not reach Telegram.
+    pub unsent: bool,
+}
+
+/// Tries each of the source's tokens, so that one can replace another.
+pub(super) async fn call(app: &App, source: &Source, method: &str, params: &Value) -> Result<Value, Setback> {
+    let unsent = |error: &str| Setback { status: None, error: error.into(), wait: None, unsent: true };
+    let mut last = unsent("the bot's token cannot be read");
+    for token in app.secrets_of(source) {
+        let server = source.server.as_deref().unwrap_or("https://api.telegram.org").trim_end_matches('/');
+        let url = format!("{server}/bot{token}/{method}").parse().map_err(|_| unsent("url_invalid"))?;
+        let request = client_for(&url).await.map_err(|code| unsent(&code))?.post(url).json(params);
+        let lost =
+            |error: reqwest::Error| Setback { unsent: error.is_connect(), ..unsent(network_code(&error)) };
+        let response = request.timeout(Duration::from_secs(HOLD_SECONDS + 20)).send().await.map_err(lost)?;
+        let status = response.status().as_u16();
+        let mut answer: Value = response.json().await.unwrap_or_default();
+        if answer["ok"] == true {
+            return Ok(answer["result"].take());
+        }
+        let meaning = match status {
+            401 | 404 => "the token is not valid",
+            403 => "the bot may not write to this chat",
+            409 => "a webhook is set for this bot, or another program polls it",
+            429 => "too many requests",
+            _ => "the call was refused",
+        };
+        let wait = answer["parameters"]["retry_after"].as_u64().map(Duration::from_secs);
+        last = Setback {
+            status: Some(status),
+            error: format!("Telegram: {meaning} (HTTP {status})"),
+            wait,
+            unsent: false,
+        };
+        if !matches!(status, 401 | 404) {
+            break;
+        }
+    }
+    Err(last)
+}
+
+/// The daemon's task: one poller for each Telegram source, started afresh when any of them changes.
+pub(crate) async fn poll_all(app: App) -> Result<()> {
+    let bots = || {
+        app.config()
+            .sources
+            .clone()
+            .into_iter()
+            .filter(|(_, source)| source.kind == SourceKind::Telegram)
+            .collect::<Vec<_>>()
+    };
+    let mut changed = app.signals.config.subscribe();
+    loop {
+        let polled = bots();
+        tokio::select! {
+            _ = join_all(polled.iter().map(|(name, source)| poll(&app, name, source))), if !polled.is_empty() => {}
+            _ = changed.wait_for(|()| bots() != polled) => app.signals.health.set("telegram", None),
+        }
+    }
+}
+
+async fn poll(app: &App, name: &str, source: &Source) {
+    let (mut offset, mut failures) = (None, 0);
+    loop {
+        let mut params = json!({"timeout": HOLD_SECONDS, "allowed_updates": ["message"]});
+        offset.iter().for_each(|offset: &i64| params["offset"] = (*offset).into());
+        let stored = match call(app, source, "getUpdates", &params).await {
+            Ok(updates) => store(app, name, source, updates).await.map_err(|error| (error.to_string(), None)),
+            Err(setback) => Err((setback.error, setback.wait)),
+        };
+        app.signals
+            .health
+            .set("telegram", stored.as_ref().err().map(|(error, _)| format!("source:{name}: {error}")));
+        match stored {
+            // Asking past an update discards it, so that happens only once it is on disk. With nothing left to
+            // confirm the offset is dropped, because ids start again at random after an idle week.
+            Ok(next) => (offset, failures) = (next, 0),
+            Err((_, wait)) => {
+                failures += 1;
+                tokio::time::sleep(backoff(failures + 1, None, rand::random()).max(wait.unwrap_or_default()))
+                    .await;
+            }
+        }
+    }
+}
+
+/// Gives the offset that confirms these updates.
+async fn store(app: &App, name: &str, source: &Source, updates: Value) -> Result<Option<i64>> {
+    let Value::Array(updates) = updates else { return Ok(None) };
+    let next = updates.iter().filter_map(|update| update["update_id"].as_i64()).max().map(|last| last + 1);
+    let (name, own_chat) = (name.to_owned(), source.chat_id);
+    app.change(move |tx, config, now| {
+        for update in &updates {
+            match update["message"]["chat"]["id"].as_i64() {
+                Some(chat) if Some(chat) == own_chat => {
+                    let (key, event) = (
+                        format!("{chat}:{}", update["message"]["message_id"]),
+                        Event::of(&name, SourceKind::Telegram, "", update),
+                    );
+                    tx.receive_event(config, &key, &event, &update.to_string(), now)?;
+                }
+                Some(chat) => tx.greet_stranger(&name, chat, now)?,
+                None => {}
+            }
+        }
+        Ok(next)
+    })
+    .await
+}

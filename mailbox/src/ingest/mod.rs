@@ -1,0 +1,231 @@
+//! Events from outside: stored before they are answered, and routed exactly once.
+
+mod normalise;
+
+use std::sync::Arc;
+
+pub use normalise::Event;
+use rusqlite::params;
+use serde::{Deserialize, Serialize};
+use tailpost_config::wake::PeerCap;
+use tailpost_config::{Config, Time};
+
+use crate::envelope::LOCALHOST;
+use crate::history;
+use crate::inbox::PAGE_ROWS;
+use crate::intake::{Arrival, Door};
+use crate::outbox::{Letter, Route, Target};
+use crate::store::{Json, Row};
+use crate::{Code, Db, Envelope, MessageId, Origin, Result, Sender, Tx};
+
+/// A flood of strangers must not make a bot answer without end.
+const MOST_STRANGERS: u64 = 1000;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum EventState {
+    /// Stored, and not yet routed.
+    New,
+    Routed,
+    /// A rule dropped it, or it was its only recipient's own.
+    Dropped,
+    Unmatched,
+    /// Its rule failed, or it could not be sent where the rule said.
+    Failed,
+    /// Its author or a tag is not known. Nothing is made of it until it is replayed.
+    Quarantined,
+}
+
+/// What routing made of an event.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Routing {
+    /// The rule that matched or failed.
+    pub route: Option<String>,
+    pub reason: Option<String>,
+    pub messages: Vec<MessageId>,
+    /// A person has replayed it, which vouches for it.
+    pub released: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Stored {
+    #[serde(skip)]
+    pub seq: i64,
+    pub id: MessageId,
+    pub received_at: Time,
+    pub state: EventState,
+    #[serde(flatten)]
+    pub routing: Routing,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+const SELECT: &str = "SELECT seq, id, received_at, state, routing, event FROM events";
+
+fn read(row: &Row<'_>) -> Result<Stored> {
+    Ok(Stored {
+        seq: row.get(0)?,
+        id: row.parse(1)?,
+        received_at: row.time(2)?,
+        state: row.parse(3)?,
+        routing: row.json(4)?,
+        event: row.json(5)?,
+    })
+}
+
+impl Db<'_> {
+    pub fn find_event(&self, typed: &str) -> Result<Stored> {
+        let id = self.complete_id("events", typed)?;
+        let found = self.one(&format!("{SELECT} WHERE id = ?1"), [id], |row| read(&row))?;
+        found.ok_or_else(|| {
+            Code::NotFound.because(format!("no event has the id '{typed}'")).hint("see `tailpost events`")
+        })
+    }
+
+    /// The provider's own JSON.
+    pub fn event_payload(&self, seq: i64) -> Result<String> {
+        let payload =
+            self.one("SELECT payload FROM event_payloads WHERE seq = ?1", [seq], |row| row.get(0))?;
+        payload.ok_or_else(|| Code::NotFound.because("the event's payload has been pruned"))
+    }
+
+    /// The next events before the cursor, newest first. An empty page is the end.
+    pub fn event_page(&self, state: Option<EventState>, before: i64) -> Result<Vec<Stored>> {
+        let sql = format!(
+            "{SELECT} WHERE {} AND seq < ?2 ORDER BY seq DESC LIMIT 64",
+            if state.is_some() { "state = ?1" } else { "?1 IS NULL" }
+        );
+        self.all(&sql, (state.map(<&str>::from), before), |row| read(&row))
+    }
+
+    /// The oldest events that wait to be routed, but for those in `resting`, with their payloads.
+    pub fn new_events(&self, resting: &[i64]) -> Result<Vec<(Stored, String)>> {
+        let sql = format!(
+            "{SELECT} WHERE state = 'new' AND seq NOT IN (SELECT value FROM json_each(?1)) ORDER BY seq LIMIT {PAGE_ROWS}"
+        );
+        let mut bytes = 0;
+        let with_payload = |row: Row<'_>| Ok((read(&row)?, self.event_payload(row.get(0)?)?));
+        self.until(&sql, [Json(resting)], with_payload, |(_, payload)| {
+            bytes += payload.len();
+            bytes > crate::inbox::PAGE_BYTES
+        })
+    }
+
+    pub fn count_events(&self, state: EventState) -> Result<u64> {
+        Ok(self
+            .one("SELECT count(*) FROM events WHERE state = ?1", [<&str>::from(state)], |row| row.count(0))?
+            .unwrap_or(0))
+    }
+}
+
+impl Tx<'_> {
+    /// Stores an event, unless its source has sent that key before. Gives its id, and whether it is a repeat.
+    pub fn receive_event(
+        &mut self,
+        config: &Config,
+        key: &str,
+        event: &Event,
+        payload: &str,
+        now: Time,
+    ) -> Result<(MessageId, bool)> {
+        if let Some(id) =
+            self.one("SELECT id FROM events WHERE source = ?1 AND key = ?2", (&event.source, key), |row| {
+                row.parse(0)
+            })?
+        {
+            return Ok((id, true));
+        }
+        // A forge never tries again, so it may use half of the disk's reserve.
+        self.check_space(payload.len() as u64, config.min_free_bytes / 2)?;
+        let id = MessageId::new(now);
+        self.run(
+            "INSERT INTO events VALUES (NULL, ?1, ?2, ?3, ?4, 'new', '{}', ?5)",
+            params![id, event.source, key, now.millis(), Json(event)],
+        )?;
+        self.run("INSERT INTO event_payloads VALUES (?1, ?2)", (self.last_row(), payload))?;
+        self.effects.events = true;
+        Ok((id, false))
+    }
+
+    /// Records what became of an event, and makes its messages. Nothing happens if another has just done so.
+    pub fn route_event(
+        &mut self,
+        config: &Config,
+        before: &Stored,
+        state: EventState,
+        mut routing: Routing,
+        letters: Vec<(Route, Letter)>,
+        now: Time,
+    ) -> Result<()> {
+        let current = self.find_event(before.id.as_str())?;
+        if (current.state, &current.routing.messages) != (before.state, &before.routing.messages) {
+            return Ok(());
+        }
+        let event = &before.event;
+        routing.messages = current.routing.messages;
+        for (route, letter) in letters {
+            let id = routing.messages.push_mut(letter.envelope.id.clone()).clone();
+            if route == Route::LOCAL {
+                self.accept_from_source(config, &event.source, letter, now)?;
+            } else {
+                self.post(config, &route, letter, now)?;
+            }
+            let rule = routing.route.as_deref().unwrap_or_default();
+            self.note(
+                &id,
+                history::Event::Route,
+                &format!("\"{rule}\" matched the event {} from source:{}", before.id, event.source),
+                now,
+            )?;
+        }
+        self.run(
+            "UPDATE events SET state = ?2, routing = ?3 WHERE seq = ?1",
+            (before.seq, <&str>::from(state), Json(routing)),
+        )
+        .map(drop)
+    }
+
+    /// The routing rule has set the level, so there is no peer cap.
+    fn accept_from_source(&mut self, config: &Config, source: &str, letter: Letter, now: Time) -> Result<()> {
+        let origin = Arc::new(Origin::new(Sender::Source(source.into()), LOCALHOST.into(), LOCALHOST.into()));
+        let envelope = Envelope {
+            from: origin.key.clone(),
+            fetch: letter.files.as_ref().map(crate::files::Attached::offered),
+            ..letter.envelope
+        };
+        if let Some(files) = &letter.files {
+            self.offer(&envelope.id, &Target::Local, files, false)?;
+        }
+        let json = envelope.to_json();
+        let mut arrival = Arrival::judged(config, &origin, PeerCap::UNCAPPED, envelope, json, now);
+        arrival.door = Door::Own;
+        self.accept(config, &arrival, now).map(drop)
+    }
+
+    /// Tells a chat that is not the configured one its id, once.
+    pub fn greet_stranger(&mut self, source: &str, chat: i64, now: Time) -> Result<()> {
+        let sql = "INSERT OR IGNORE INTO strangers SELECT ?1, ?2 WHERE (SELECT count(*) FROM strangers WHERE source = ?1) < ?3";
+        if self.run(sql, (source, chat, MOST_STRANGERS.cast_signed()))? == 0 {
+            return Ok(());
+        }
+        let text = format!(
+            "This chat's id is {chat}. Nothing is forwarded from it unless that is the source's chat_id."
+        );
+        let greeting = Envelope {
+            text: Some(text),
+            agent: Some(chat.to_string()),
+            kind: Some("greeting".into()),
+            ..Envelope::new(now)
+        };
+        self.queue_response(
+            &Route { target: Target::Source(source.into()), port: 0 },
+            &greeting.id,
+            &greeting.to_json(),
+            now,
+        )
+    }
+}
