@@ -7,7 +7,7 @@ use tailpost_config::Period;
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Route};
 use tailpost_mailbox::request::View;
-use tailpost_mailbox::work::Worker;
+use tailpost_mailbox::work::{HoldReason, RunStatus, Worker};
 use tailpost_mailbox::{Code, Error, MessageId, Result};
 use tokio::time::timeout;
 
@@ -100,40 +100,41 @@ impl App {
         let serves = |worker: &&Worker| Some(&worker.agent) == agent.as_ref();
         let pinned: Vec<&Worker> = occupants.iter().filter(serves).collect();
         let patience = pinned.iter().map(|worker| worker.lease).max().unwrap_or(DEFAULT_LEASE);
-        let (started, mut changes) = (Instant::now(), self.changes());
+        let is_pinned = |id: &str| pinned.iter().any(|worker| worker.id == id);
+        let see_why = |code: Code, why: &str| code.because(why).hint(format!("see `tailpost why {id}`"));
+        let (mut unclaimed_since, mut changes) = ((0, Instant::now()), self.changes());
         loop {
             // Read before the message, so that a worker which finished it and left is not taken for gone.
             let alive = self.live_workers().await?;
             self.tick().await?;
             let message = self.message(id.as_str())?;
-            let attempt = message.work.as_ref().and_then(|work| work.attempts.first());
-            let run = message.work.as_ref().and_then(|work| work.attempt()?.run.as_ref());
-            let is_pinned = |id: &str| pinned.iter().any(|worker| worker.id == id);
-            let replaced = Code::RunReplaced
-                .because("the worker that was here at the send has been replaced by another");
-            let died = run.is_some_and(|run| run.status == tailpost_mailbox::work::RunStatus::Interrupted)
-                && message.state != State::Done;
-            let ran = message.state == State::Done
-                || run.map_or(message.state == State::Held, |run| run.ended_at.is_some() && !died);
+            let (state, work) = (message.state, message.work.clone().unwrap_or_default());
+            let run = work.attempt().and_then(|attempt| attempt.run.as_ref());
+            let died = state != State::Done
+                && run.map_or_else(
+                    || work.hold.as_ref().is_some_and(|hold| hold.reason == HoldReason::OutcomeUnknown),
+                    |run| run.status == RunStatus::Interrupted,
+                );
+            let ran =
+                !died && run.map_or(matches!(state, State::Done | State::Held), |run| run.ended_at.is_some());
+            if state != State::Ready || work.retry_at.is_some() || work.attempts.len() != unclaimed_since.0 {
+                unclaimed_since = (work.attempts.len(), Instant::now());
+            }
+            let replaced = || see_why(Code::RunReplaced, "another worker has replaced the one that was here");
             if until == Until::Delivered {
                 return Ok(message);
             } else if !pinned.is_empty() && run.is_some_and(|run| !is_pinned(&run.worker)) {
-                return Err(replaced);
-            } else if ran || (until == Until::Injected && attempt.is_some()) {
+                return Err(replaced());
+            } else if ran || (until == Until::Injected && work.attempt().is_some()) {
                 return Ok(message);
             } else if died || (!pinned.is_empty() && !alive.iter().any(|worker| is_pinned(&worker.id))) {
-                let gone = Code::OccupantGone.because("the worker has gone");
-                return Err(if alive.iter().filter(serves).any(|worker| !is_pinned(&worker.id)) {
-                    replaced
-                } else {
-                    gone
-                });
-            } else if attempt.is_none()
-                && (started.elapsed() >= patience.0 || message.state == State::Archived)
-            {
-                return Err(Code::WaitStalled
-                    .because(format!("nobody has claimed it in {patience}"))
-                    .hint(format!("see `tailpost why {id}`")));
+                let has_heir = alive.iter().filter(serves).any(|worker| !is_pinned(&worker.id));
+                let gone = see_why(Code::OccupantGone, "whoever was to work on it has gone");
+                return Err(if has_heir { replaced() } else { gone });
+            } else if state == State::Archived {
+                return Err(see_why(Code::WaitStalled, "it is archived, so nobody is given it"));
+            } else if unclaimed_since.1.elapsed() >= patience.0 {
+                return Err(see_why(Code::WaitStalled, &format!("nobody has claimed it in {patience}")));
             }
             let _ = timeout(LOOK_FOR_WORKERS, changes.next()).await;
         }
