@@ -76,6 +76,7 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
                 .iter()
                 .for_each(|(id, status)| say!(out, "     run {id} {status}"));
             work.artifacts.iter().for_each(|path| say!(out, "     {}", path.display()));
+            say!(out, "     next: tailpost why {}", row.id);
         }
         (_, Some(outcome)) => {
             say!(

@@ -5,7 +5,7 @@ use tailpost_config::{Time, WakeLevel, text};
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route};
 use tailpost_mailbox::request::{Direction, Progress};
-use tailpost_mailbox::work::{Attempt, Work};
+use tailpost_mailbox::work::{Attempt, Ending, Work};
 use tailpost_mailbox::{Code, MessageId, Result};
 
 use crate::App;
@@ -131,10 +131,17 @@ impl App {
         let agent = message.to.agent.as_ref().map(|agent| format!(" --agent {agent}")).unwrap_or_default();
         Ok(Some(match (message.state, work.retry_at) {
             (State::Ready | State::Held, Some(at)) => {
-                format!("It is tried again at {at}; {resolve} decides now.")
+                format!("It is tried again at {at}. To decide sooner, run {resolve}.")
+            }
+            (State::Held, None)
+                if work.attempt().is_some_and(|attempt| attempt.ending == Some(Ending::Lapsed)) =>
+            {
+                format!("The work may still be going on. Find out, then run {resolve}.")
             }
             (State::Held, None) => format!("Find out whether the work was done, then run {resolve}."),
-            (State::Claimed, _) => format!("Its holder is at work. To overrule that, run {resolve}."),
+            (State::Claimed, _) => {
+                format!("Its holder has given no outcome yet. To overrule it, run {resolve}.")
+            }
             (State::Ready, None) if message.is_past_deadline(Time::now()) => {
                 format!(
                     "It is overdue, so nobody is given it. Answer late with `tailpost reply {id} TEXT`, or ack it."
@@ -173,7 +180,14 @@ fn arrival(timeline: &mut Timeline, message: &Message) {
             format!(" ({})", text::list(&peer.tags))
         }
     });
-    timeline.add(at, "received", format!("from {}{}", message.sender.name(), owner.unwrap_or_default()));
+    let from_agent =
+        message.envelope.from_agent.as_ref().map(|agent| format!("/{agent}")).unwrap_or_default();
+    let to = message.to.agent.as_ref().map(|agent| format!(", for @{agent}")).unwrap_or_default();
+    timeline.add(
+        at,
+        "received",
+        format!("from {}{from_agent}{}{to}", message.sender.name(), owner.unwrap_or_default()),
+    );
     let rule = match (&message.wake_rule, message.sender.peer()) {
         (Some(rule), _) => format!("; the rule was \"{rule}\""),
         (None, Some(_)) => "; no rule matched, so default_max applied".into(),
@@ -223,7 +237,10 @@ fn claims(timeline: &mut Timeline, work: &Work) {
     for Attempt { number, claimed_at, lease, run, handoff, ending, ended_at, error, .. } in &work.attempts {
         timeline.add(Some(*claimed_at), "claimed", format!("attempt {number}, with a lease of {lease}"));
         if let Some(run) = run {
-            timeline.add(run.started_at, "run", format!("{} started", run.id));
+            let output = run.artifacts.first().and_then(|path| path.parent());
+            let output =
+                output.map(|folder| format!("; its output is in {}", folder.display())).unwrap_or_default();
+            timeline.add(run.started_at, "run", format!("{} started{output}", run.id));
             timeline.add(
                 run.ended_at,
                 "run",
@@ -231,15 +248,22 @@ fn claims(timeline: &mut Timeline, work: &Work) {
             );
         }
         if let Some(handoff) = handoff {
-            timeline.add(
-                Some(handoff.at),
-                "handoff",
-                format!("{}, to {}", handoff.state, handoff.owner.as_deref().unwrap_or("an owner")),
-            );
+            let known = [
+                ("owner", &handoff.owner),
+                ("thread", &handoff.thread),
+                ("host", &handoff.host),
+                ("marker", &handoff.marker),
+            ];
+            let known: String = known
+                .iter()
+                .filter_map(|(name, value)| Some(format!(", {name} {}", value.as_ref()?)))
+                .collect();
+            timeline.add(Some(handoff.at), "handoff", format!("{}{known}", handoff.state));
         }
-        ending.iter().for_each(|ending| {
-            timeline.add(*ended_at, "claim", format!("attempt {number} {ending}{}", because(error.as_ref())))
-        });
+        // The lines of the run and of the outcome already say these.
+        if let Some(ending) = ending.filter(|ending| !matches!(ending, Ending::Finished | Ending::Held)) {
+            timeline.add(*ended_at, "claim", format!("attempt {number} {ending}{}", because(error.as_ref())));
+        }
     }
     work.hold
         .iter()
