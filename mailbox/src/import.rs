@@ -32,7 +32,7 @@ pub struct OldReceived {
     agent: Option<AgentName>,
     agent_status: Option<AgentStatus>,
     pub peer: OldPeer,
-    wake: Option<Decision>,
+    pub wake: Option<Decision>,
 }
 
 #[derive(Deserialize)]
@@ -260,6 +260,9 @@ impl Tx<'_> {
         match message {
             Some(message) if request.progress.state.is_final() && message.state != State::Done => {
                 self.move_to(&message, State::Done, now)?
+            }
+            Some(message) if request.progress.started_at.is_some() && message.state == State::Ready => {
+                self.hold_started(&message, "it was running under Yobiru", now)?
             }
             Some(_) => {}
             None => {

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::Value;
-use tailpost_config::{Config, Host, Membership, NodeId, Principal, access};
+use tailpost_config::access::{self, Refused};
+use tailpost_config::wake::PeerCap;
+use tailpost_config::{Config, Host, Membership, NodeId, Principal, Rule, WakeLevel};
 use tailpost_mailbox::files::{Attached, Snapped, new_token};
 use tailpost_mailbox::home::{Keep, make_dir, private, replace_file, sync_dir};
 use tailpost_mailbox::import::{Ledger, OldRecord, OldRequest};
@@ -34,7 +36,8 @@ struct Import<'a> {
     app: &'a App,
     folder: &'a Path,
     netmap: Option<Netmap>,
-    peers: Vec<Principal>,
+    /// Each with the highest wake level that Yobiru gave it.
+    peers: Vec<(Principal, WakeLevel)>,
     done: Imported,
 }
 
@@ -55,11 +58,8 @@ impl App {
         import.ledger().await?;
         import.offers().await?;
         let config = self.config();
-        for peer in &import.peers {
-            if let Err(refused) = access::admit(&config, peer) {
-                import.done.stricter.push(format!("{}: {}", peer.name(), refused.explain(peer)));
-            }
-        }
+        import.done.stricter =
+            import.peers.iter().filter_map(|(peer, woke)| stricter(&config, peer, *woke)).collect();
         Ok(import.done)
     }
 
@@ -86,6 +86,21 @@ impl App {
             ));
         }
         Ok(notes)
+    }
+}
+
+/// What a peer has lost, and how to give it back. One that `deny` names is meant to be refused.
+fn stricter(config: &Config, peer: &Principal, woke: WakeLevel) -> Option<String> {
+    let (name, rule, cap) = (peer.name(), Rule::granting(peer), PeerCap::of(config, peer));
+    match access::admit(config, peer) {
+        Err(Refused::Denied(_)) => None,
+        Err(_) => Some(format!("{name}: now refused; `tailpost policy set --allow '{rule}'` admits it")),
+        Ok(_) => (cap.max < woke).then(|| {
+            format!(
+                "{name}: now capped at {}; `tailpost wake-config --peer-max '{rule}={woke}'` lifts that",
+                cap.max
+            )
+        }),
     }
 }
 
@@ -158,8 +173,12 @@ impl Import<'_> {
             tags: old.tags.clone(),
             caps: Vec::new(),
         };
-        self.peers.retain(|other| other.id != peer.id);
-        self.peers.push_mut(peer).clone()
+        let woke = record.received.wake.as_ref().map_or(WakeLevel::None, |wake| wake.effective);
+        match self.peers.iter_mut().find(|(other, _)| other.id == peer.id) {
+            Some(known) => *known = (peer.clone(), woke.max(known.1)),
+            None => self.peers.push((peer.clone(), woke)),
+        }
+        peer
     }
 
     async fn inbox(&mut self) -> Result<()> {

@@ -268,7 +268,7 @@ impl Work {
         (self.failures < agent.max_attempts.get()).then(|| now + wait)
     }
 
-    fn put_on_hold(&mut self, reason: HoldReason, error: String, now: Time) -> State {
+    pub(super) fn put_on_hold(&mut self, reason: HoldReason, error: String, now: Time) -> State {
         self.settle(State::Held, Some(Hold { reason, error, at: now }), None)
     }
 

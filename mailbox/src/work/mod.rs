@@ -133,6 +133,14 @@ impl Tx<'_> {
         self.step(config, message, now, |work, state, _| work.handle_resolve(state, None, now))
     }
 
+    /// Holds work that was started with no claim here, so that nobody is given it again. It tells nobody.
+    pub(crate) fn hold_started(&mut self, message: &Message, why: &str, now: Time) -> Result<()> {
+        let mut work = message.work.clone().unwrap_or_default();
+        let state = work.put_on_hold(HoldReason::OutcomeUnknown, why.into(), now);
+        self.save_work(message.seq, &work, state)?;
+        self.move_to(message, state, now).map(drop)
+    }
+
     /// Records how a run stands. Its start, and nothing sooner, makes a request `running`.
     pub fn record_run(
         &mut self,
