@@ -6,14 +6,19 @@ mod support;
 
 mod access;
 mod bad_input;
+mod claims;
 mod config;
 mod crashes;
 mod daemon;
+mod import;
+mod keys;
 mod mail;
 mod outbox;
 mod simulator;
 mod vectors;
+mod waits;
 mod waking;
+mod worker;
 mod yobiru;
 
 /// Checks that a text has some words in it, and shows the text if not.
