@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::keys::next;
 use crate::support::{Machine, World, eventually, until};
+use crate::worker::work;
 use crate::{assert_has, assert_output};
 
 /// A machine with no daemon, and the agents `a`, which has this config, and `b`.
@@ -64,7 +65,7 @@ fn sixteen_racing_processes_claim_each_message_once() {
     let sends: usize = std::env::var("TAILPOST_SENDS").map_or(400, |count| count.parse().unwrap());
     let world = World::new();
     let laptop = world.node("laptop", |_| {});
-    let server = world.daemon("server", &json!({"agents": {"a": {}}}));
+    let server = world.daemon("server", &json!({"agents": {"a": {"accept_from": ["laptop"]}}}));
     let envelopes: Vec<_> = (0..sends).map(|_| laptop.envelope(&server, &json!({"agent": "a"}))).collect();
     for batch in envelopes.chunks(1000) {
         let body = batch.iter().map(Value::to_string).collect::<Vec<_>>().join("\n");
@@ -76,20 +77,27 @@ fn sixteen_racing_processes_claim_each_message_once() {
     }
     server.kill();
 
+    // A process for each claim is slow, so most of the racers are workers.
     let claim_one = || {
         let output = server.run("--json claim --agent a --lease 1h");
         assert!(matches!(output.code, Some(0 | 3)), "{output:#?}");
-        Some(serde_json::from_str::<Value>(&output.stdout).ok()?["id"].to_string())
+        Some(serde_json::from_str::<Value>(&output.stdout).ok()?["id"].as_str()?.to_owned())
     };
-    let shares = std::thread::scope(|scope| {
-        [(); 16]
-            .map(|()| scope.spawn(|| std::iter::from_fn(claim_one).take(sends).collect::<Vec<_>>()))
-            .map(|racer| racer.join().unwrap())
+    let race = |racer| {
+        if racer < 4 {
+            return std::iter::from_fn(claim_one).take(sends).collect();
+        }
+        server.ok(&work("--drain --complete-on-exit", &format!("echo $TAILMSG_MSG_ID >> runs-{racer}")));
+        server.lines(&format!("runs-{racer}"))
+    };
+    let shares: Vec<Vec<String>> = std::thread::scope(|scope| {
+        let racers: Vec<_> = (0..16).map(|racer| scope.spawn(move || race(racer))).collect();
+        racers.into_iter().map(|racer| racer.join().unwrap()).collect()
     });
     assert!(shares.iter().filter(|share| !share.is_empty()).count() > 1);
-    let mut sent: Vec<_> = envelopes.iter().map(|envelope| envelope["id"].to_string()).collect();
+    let mut sent: Vec<_> = envelopes.iter().map(|envelope| envelope["id"].as_str().unwrap()).collect();
     let mut claimed = shares.concat();
-    sent.sort();
+    sent.sort_unstable();
     claimed.sort();
     assert!(claimed == sent, "{} claims for {sends} messages", claimed.len());
 }
