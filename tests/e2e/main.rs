@@ -7,15 +7,20 @@ mod support;
 mod access;
 mod bad_input;
 mod bridges;
+mod claims;
 mod config;
 mod crashes;
 mod daemon;
+mod import;
+mod keys;
 mod mail;
 mod mcp;
 mod outbox;
 mod simulator;
 mod vectors;
+mod waits;
 mod waking;
+mod worker;
 mod yobiru;
 
 /// Checks that a text has some words in it, and shows the text if not.
