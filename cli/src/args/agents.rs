@@ -15,6 +15,7 @@ pub struct Which {
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Install {
     #[command(flatten)]
     pub which: Which,
