@@ -125,7 +125,7 @@ claude_bridge_install() {
 # claude_sessions: the kind of each session there has been, with spaces between them.
 claude_sessions() { user claude agents --json --all | jq -r 'map(.kind) | join(" ")'; }
 
-monitor_listens() { user tailpost --json claude-bridge status | jq -e .listening; }
+monitor_listens() { user tailpost --json claude-bridge status | jq -e .session.monitor_listening; }
 
 _set_up() {
   local program
