@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 fn command(app: &App, bridge: &ClaudeBridge) -> Command {
     let home = app.home.path();
     let mut command = Command::new(program(&bridge.claude_path.0, home));
-    command.current_dir(bridge.workdir.resolve(home)).env("TAILPOST_HOME", home);
+    command.current_dir(bridge.workdir.resolve(home));
     command
 }
 
@@ -38,7 +38,9 @@ pub(crate) async fn launch(app: &App, bridge: &ClaudeBridge, message: &Message) 
     let prepared = async {
         let agent = message.to.agent.clone().unwrap_or_else(AgentName::operator);
         let (program, arguments) = app.mcp_command(&agent)?;
-        let servers = json!({"mcpServers": {"tailpost": {"command": program, "args": arguments}}});
+        // Without `alwaysLoad` the model has to search for each tool before it can call it.
+        let server = json!({"command": program, "args": arguments, "alwaysLoad": true});
+        let servers = json!({"mcpServers": {"tailpost": server}});
         let marker = app.marker(message)?;
         // This is the intent: it counts against the cap whatever happens next.
         let (name, per_hour) = (agent.clone(), bridge.launches_per_hour);
@@ -51,12 +53,10 @@ pub(crate) async fn launch(app: &App, bridge: &ClaudeBridge, message: &Message) 
         Err(error) => return Outcome::Later(error.to_string()),
     };
     let mut start = command(app, bridge);
-    start.env("TAILPOST_AGENT", agent.as_str()).args([
-        "--bg",
-        "--remote-control",
-        "--name",
-        &session_name(message.id()),
-    ]);
+    start.args(["--bg", "--remote-control", "--name", &session_name(message.id())]);
+    // A background session gets the environment of Claude Code's own service, which may be running already.
+    let variables = json!({"TAILPOST_HOME": app.home.path().display().to_string(), "TAILPOST_AGENT": agent});
+    start.args(["--settings", &json!({"env": variables}).to_string()]);
     start.args(["--permission-mode", "manual", "--mcp-config", &servers.to_string()]);
     start.args(["--allowedTools", "mcp__tailpost,mcp__plugin_tailpost_tailpost", "--", &marker]);
     let output = match run_program(start, app.config().hook_timeout()).await {
@@ -141,6 +141,7 @@ impl App {
     ) -> Result<Plan> {
         let mut draft = self.draft_bridge(agent, &Adapter::Claude(bridge), allow_replies, consent)?;
         draft.notes.push("an open session is woken only if it has the tailpost plugin; otherwise a background one is launched".into());
+        draft.notes.push("an open session may ask before each tool, unless Claude Code allows mcp__plugin_tailpost_tailpost".into());
         draft.notes.push("a launch needs a workdir that Claude Code trusts, so open it there once".into());
         self.finish(draft)
     }
@@ -154,12 +155,20 @@ impl App {
         let Adapter::Claude(bridge) = &status.adapter else { return Ok(status) };
         let ours =
             |session: &Value| session["name"].as_str().is_some_and(|name| name.starts_with("tailpost-"));
-        let launched: Option<Vec<Value>> =
-            sessions(self, bridge).await.map(|all| all.into_iter().filter(ours).collect());
-        if launched.iter().flatten().any(|session| !session["waitingFor"].is_null()) {
-            status.hints.push("a launched session is waiting for you; see `claude agents`".into());
+        let listening = self.home.is_locked(&monitor_lock(agent.as_str()))?;
+        let all = sessions(self, bridge).await;
+        // The monitor may be in any session.
+        if all
+            .iter()
+            .flatten()
+            .any(|session| (listening || ours(session)) && !session["waitingFor"].is_null())
+        {
+            status
+                .hints
+                .push("a session is waiting for you, and its mail with it; see `claude agents`".into());
         }
-        status.session = json!({"monitor_listening": self.home.is_locked(&monitor_lock(agent.as_str()))?, "launched": launched});
+        let launched: Option<Vec<Value>> = all.map(|all| all.into_iter().filter(ours).collect());
+        status.session = json!({"monitor_listening": listening, "launched": launched});
         Ok(status)
     }
 }

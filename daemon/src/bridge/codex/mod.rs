@@ -128,6 +128,10 @@ impl App {
                 "an approval is pending in the thread, and its queue stalls until you answer it",
             ),
             (queue_paused, "the queue is paused, because a turn was interrupted; resume it in Codex"),
+            (
+                waiting > 0 && thread["type"] == "notLoaded",
+                "the thread is not loaded, so its queue waits; open it in Codex",
+            ),
             (turn_failed, "the last turn failed, and Codex does not run it again"),
         ] {
             status.hints.extend(holds.then(|| hint.into()));
