@@ -27,6 +27,18 @@ AS_USER=(env -i -C "$PROJECT" "HOME=$USER_HOME" "PATH=$USER_HOME/bin:/usr/bin:/b
 # user CMD...: runs a program on dev as the user.
 user() { in_node dev "${AS_USER[@]}" "$@" </dev/null; }
 
+# user_tp ARGUMENT...: runs tailpost that way, on dev's home wherever it is.
+user_tp() { user tailpost --home "$(realpath "$(home_of dev)")" "$@"; }
+
+# home_move DIR: moves dev's home there, and starts its daemon as the user.
+home_move() {
+  daemon_stop dev
+  mv "$(realpath "$(home_of dev)")" "$1"
+  ln -sfn "$1" "$(home_of dev)"
+  spawn dev tailpost-dev "${AS_USER[@]}" tailpost --home "$1" serve
+  wait_until 20 listening dev "$PORT"
+}
+
 # terminal CMD: opens an interactive program as the user.
 terminal() { user tmux -u -S "$LAB/tmux.sock" new-session -d -x 150 -y 40 "$1"; }
 
@@ -75,7 +87,10 @@ never_woke() {
 }
 
 # dispatch PROGRAM ID FILTER: what the bridge's status says of one message.
-dispatch() { user tailpost --json "$1-bridge" status | jq -r ".wakes[] | select(.id == \"$2\") | $3"; }
+dispatch() { user_tp --json "$1-bridge" status | jq -r ".wakes[] | select(.id == \"$2\") | $3"; }
+
+# hints PROGRAM TEXT: whether a hint in the bridge's status has the text.
+hints() { user_tp --json "$1-bridge" status | jq -e --arg text "$2" 'debug | any(.hints[]; contains($text))'; }
 
 # Codex
 
@@ -107,25 +122,28 @@ codex_thread() {
 
 # Claude Code
 
-# claude_configure: answers the first run's questions, and installs the plugin.
+# claude_configure: answers the first run's questions.
 claude_configure() {
   jq -n --arg project "$PROJECT" '{
     hasCompletedOnboarding: true,
     customApiKeyResponses: {approved: ["dummy"]},
     projects: {($project): {hasTrustDialogAccepted: true}}}' >"$USER_HOME/.claude.json"
+}
+
+claude_plugin_install() {
   says "" user claude plugin marketplace add "$PLUGIN"
   says "" user claude plugin install tailpost@tailpost
 }
 
 claude_bridge_install() {
-  says "" user tailpost claude-bridge install --claude-path "$USER_HOME/bin/claude" --workdir "$PROJECT" \
+  says "" user_tp claude-bridge install --claude-path "$USER_HOME/bin/claude" --workdir "$PROJECT" \
     --allow-replies --apply
 }
 
 # claude_sessions: the kind of each session there has been, with spaces between them.
 claude_sessions() { user claude agents --json --all | jq -r 'map(.kind) | join(" ")'; }
 
-monitor_listens() { user tailpost --json claude-bridge status | jq -e .session.monitor_listening; }
+monitor_listens() { user_tp --json claude-bridge status | jq -e .session.monitor_listening; }
 
 _set_up() {
   local program
@@ -143,14 +161,11 @@ _set_up() {
   # The hub drops what is not for the lab in silence, and Claude Code would wait for it.
   in_node dev ip route add unreachable 0.0.0.0/1
   in_node dev ip route add unreachable 128.0.0.0/1
-  # The plugin names no home, so dev's is the user's default one.
   home_add dev
-  mv "$(home_of dev)" "$USER_HOME/.tailpost"
-  ln -s "$USER_HOME/.tailpost" "$(home_of dev)"
-  spawn dev tailpost-dev "${AS_USER[@]}" tailpost serve
+  # The plugin names no home, so dev's is the user's default one.
+  home_move "$USER_HOME/.tailpost"
   : >"$MODEL_LOG"
   spawn dev model "${AS_USER[@]}" node "$AGENTS/model.js" "$_model_port" "$MODEL_LOG"
-  wait_until 20 listening dev "$PORT"
   wait_until 20 listening dev "$_model_port"
   apply dev wake-config --peer-max laptop=now --rate 1000
 }

@@ -4,6 +4,7 @@
 source "$(dirname "$0")/../agents.sh"
 
 claude_configure
+claude_plugin_install
 claude_bridge_install
 terminal "claude --permission-mode manual --allowedTools mcp__plugin_tailpost_tailpost"
 wait_until 30 monitor_listens
@@ -20,3 +21,18 @@ never_woke "$capped"
 
 step "no other session was launched"
 expect interactive claude_sessions
+
+step "of two open sessions, only one is woken"
+terminal "claude --permission-mode manual"
+wait_until 30 on_screen "1 monitor"
+id=$(ask laptop claude)
+is_answered "$id"
+refute on_screen "$id" >/dev/null
+
+step "the other takes over when the first closes, and status names its permission prompt"
+user tmux -S "$LAB/tmux.sock" kill-session -t 0
+wait_until 30 prints interactive claude_sessions
+wait_until 30 monitor_listens
+id=$(ask laptop claude)
+wait_until 30 hints claude "waiting for you"
+on_screen "$id" >/dev/null

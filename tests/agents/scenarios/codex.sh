@@ -13,6 +13,13 @@ server_up() {
   wait_until 20 accepts
 }
 
+# The npm wrapper and the server are one process group.
+server_kill() {
+  disown "$(pid_of app-server)"
+  kill -KILL -- "-$(pid_of app-server)"
+  wait_until 20 refuses
+}
+
 codex_configure
 thread=$(codex_thread)
 server_up
@@ -34,15 +41,20 @@ is_answered "$(ask laptop codex)"
 never_woke "$capped"
 
 step "a request waits while the socket is stale, and is answered once the server is back"
-# The npm wrapper and the server are one process group.
-disown "$(pid_of app-server)"
-kill -KILL -- "-$(pid_of app-server)"
-wait_until 20 refuses
+server_kill
 id=$(ask laptop codex)
 wait_until 20 prints retry dispatch codex "$id" .state
 says socket_stale user tailpost --json codex-bridge status
 server_up
 is_answered "$id"
+
+step "without the approval that install gave, status names the pending one"
+server_kill
+sed -i /default_tools_approval_mode/d "$USER_HOME/.codex/config.toml"
+server_up
+id=$(ask laptop codex)
+wait_until 30 hints codex "approval is pending"
+expect "true false" dispatch codex "$id" '"\(.marker_seen) \(.running)"'
 
 step "rollback takes the MCP server out of Codex's config"
 says tailpost user codex mcp list

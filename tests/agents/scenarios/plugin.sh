@@ -30,4 +30,5 @@ shows_plugin codex exec --skip-git-repo-check hello
 
 step "it installs in Claude Code"
 claude_configure
+claude_plugin_install
 shows_plugin claude -p hello
