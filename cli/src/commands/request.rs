@@ -105,7 +105,7 @@ fn status(out: &mut Printer, status: &Status) {
         RequestState::Pending => ": no response yet",
         RequestState::Received => ": it is stored, but no start is confirmed",
         RequestState::TimedOut => ": whether it ran is unknown",
-        _ if view.late => ", after its deadline",
+        _ if view.late => ", after it had timed out",
         _ => "",
     };
     out.field("state", format_args!("{}{meaning}", view.state));

@@ -161,9 +161,12 @@ impl App {
         limit: Option<Duration>,
         enough: impl Fn(&View) -> bool,
     ) -> Result<View> {
-        let first = self.request_status(id, Some(Direction::Outgoing), false).await?.view;
+        let look =
+            |id: &str| self.read(|db| db.view(db.find_request(id, Some(Direction::Outgoing))?, Time::now()));
+        // No timeout is stored before the peer has been asked, or a result given in time would count as late.
+        let first = look(id)?;
         let id = first.id.as_str();
-        let view = || self.read(|db| db.view(db.find_request(id, Some(Direction::Outgoing))?, Time::now()));
+        let view = || look(id);
         let ended = async {
             let mut changes = self.changes();
             loop {
