@@ -88,15 +88,15 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
                 failures += 1;
                 sleep(BREATH).await;
                 tokio::select! {
-                                   () = sleep(backoff(failures, asked_for, rand::random())) => {}
-                                   () = kick.notified() => {}
-                                   () = returned.next() => {
-                failures = 0;
-                sleep(SETTLING).await;
+                    () = sleep(backoff(failures, asked_for, rand::random())) => {}
+                    () = kick.notified() => {}
+                    () = returned.next() => {
+                        failures = 0;
+                        sleep(SETTLING).await;
+                    }
+                    // Two daemons that refuse each other must not take each other's calls as good news.
+                    () = called.next(), if !reached => failures = 0,
                 }
-                                   // Two daemons that refuse each other must not take each other's calls as good news.
-                                   () = called.next(), if !reached => failures = 0,
-                               }
             }
         }
     }
