@@ -81,7 +81,7 @@ pub struct Config {
     pub max_fetch_bytes: u64,
     /// How many bytes of a message's files the daemon fetches by itself when it arrives.
     pub prefetch_bytes: u64,
-    /// The most bytes of pending mail from one sender.
+    /// The most bytes of pending and archived mail from one sender.
     pub max_pending_bytes: u64,
     /// Bytes of disk to keep free. New mail is refused below this.
     pub min_free_bytes: u64,

@@ -5,21 +5,44 @@ use std::process::ExitStatus;
 
 use tokio::process::{Child, Command};
 
-/// A child that leads its own process group. Dropping it before it has ended kills the whole group.
+/// A child in a process group of its own. Dropping it before the child has ended kills the whole group.
 pub(crate) struct Group {
     pub child: Child,
+    /// Leads the group, and kills it if this process dies.
+    guard: Option<Child>,
 }
 
 impl Group {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         #[cfg(unix)]
         command.process_group(0);
-        Ok(Self { child: command.kill_on_drop(true).spawn()? })
+        Ok(Self { child: command.kill_on_drop(true).spawn()?, guard: None })
     }
 
-    /// Waits for the leader. What it has left running is meant to stay, as when an adapter detaches.
+    /// Like [`Self::spawn`], but the group does not outlive this process, even after `kill -9`.
+    pub fn spawn_tethered(command: &mut Command) -> io::Result<Self> {
+        // Its input ends only when we do, and it then signals its own group.
+        let mut guard = Command::new("/bin/sh");
+        guard.args(["-c", "read -r _; kill -9 0"]).stdin(std::process::Stdio::piped());
+        #[cfg(unix)]
+        let guard = {
+            let guard = guard.process_group(0).kill_on_drop(true).spawn()?;
+            command.process_group(guard.id().and_then(|id| id.try_into().ok()).unwrap_or(0));
+            Some(guard)
+        };
+        #[cfg(not(unix))]
+        let guard = None;
+        Ok(Self { child: command.kill_on_drop(true).spawn()?, guard })
+    }
+
+    /// Waits for the child. What it has left running is meant to stay, as when an adapter detaches.
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {
-        self.child.wait().await
+        let status = self.child.wait().await?;
+        if let Some(guard) = &mut self.guard {
+            // Waiting closes its input, so it must be dead first.
+            guard.kill().await?;
+        }
+        Ok(status)
     }
 }
 
@@ -27,8 +50,10 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         use rustix::process::{Pid, Signal, kill_process_group};
-        // There is no id once the child has been reaped, so this cannot hit a later owner of the number.
-        if let Some(leader) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+        // There is no id once the leader has been reaped, so this cannot hit a later owner of the number.
+        if let Some(leader) =
+            self.guard.as_ref().unwrap_or(&self.child).id().and_then(|id| Pid::from_raw(id.try_into().ok()?))
+        {
             let _ = kill_process_group(leader, Signal::KILL);
         }
     }

@@ -38,7 +38,10 @@ impl Home {
         let home = Self(path);
         if !home.bells().is_dir() {
             make_dir(&home.0)?;
-            make_private(&home.0)?;
+            // A folder with other things in it, such as one named by mistake, keeps its mode.
+            if fs_err::read_dir(&home.0)?.flatten().all(|entry| entry.file_name() == "config.json") {
+                make_private(&home.0)?;
+            }
             make_dir(&home.state().join("locks"))?;
             make_dir(&home.bells())?;
         }

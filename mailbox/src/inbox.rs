@@ -114,6 +114,11 @@ impl Message {
         if self.envelope.is_pull() { self.sender.key() } else { self.sender.name() }
     }
 
+    /// Whether tailpost itself made it. Any other mail from this machine names its agent.
+    pub fn is_notice(&self) -> bool {
+        self.sender == Sender::Local && self.envelope.from_agent.is_none()
+    }
+
     /// Whether it is a request whose deadline has passed.
     pub fn is_past_deadline(&self, now: Time) -> bool {
         self.envelope.deadline().is_some_and(|deadline| now >= deadline)

@@ -73,6 +73,10 @@ impl App {
                 draft.notes.push(format!(
                     "\"{rule}\" is written as \"{by_id}\", so that a rename does not escape it"
                 ));
+            } else if rule.bare_name().is_some() {
+                draft.notes.push(format!(
+                    "no known machine is called \"{rule}\", so this denies nobody now; check the spelling"
+                ));
             }
             draft.editor.push(&["deny"], by_id.as_ref().unwrap_or(rule));
         }

@@ -92,8 +92,19 @@ pub struct Submitted {
     pub deadline: Time,
 }
 
-/// Fails if any of the messages was refused.
+/// Fails if any of the messages has left the outbox undelivered.
 pub fn refusal(sent: &[Sent]) -> Option<Error> {
+    // The first receipt of a key may be for a message that never got through.
+    if let Some(lost) =
+        sent.iter().find(|sent| matches!(sent.row.state, Delivery::Expired | Delivery::Cancelled))
+    {
+        let OutboxRow { id, state, .. } = &lost.row;
+        return Some(
+            Code::WrongState
+                .because(format!("{id} was {state}"))
+                .hint(format!("`tailpost outbox retry {id}` sends it again")),
+        );
+    }
     let refused: Vec<&OutboxRow> =
         sent.iter().map(|sent| &sent.row).filter(|row| row.state == Delivery::Refused).collect();
     let first = refused.first()?;
@@ -175,6 +186,7 @@ impl App {
             Sender::Source(name) => Route { target: Target::Source(name.clone()), port: 0 },
             Sender::Peer(peer) => self.route_to(&peer.id, port)?,
         };
+        agent.iter().filter(|_| route == Route::LOCAL).try_for_each(|agent| require_agent(&config, agent))?;
         draft.reply_to = Some(message.id().clone());
         draft.from_agent = draft.from_agent.or(message.to.agent.filter(|agent| config.knows(agent)));
         let agent = agent.map(|agent| agent.to_string()).or(message.envelope.from_agent);

@@ -117,8 +117,11 @@ async fn start(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result
     let own_folder = std::env::current_exe()?.parent().map(Path::to_owned);
     let path = std::env::var_os("PATH").unwrap_or_default();
     command.env("PATH", std::env::join_paths(std::env::split_paths(&path).chain(own_folder)).unwrap_or(path));
-    Group::spawn(&mut command)
-        .map_err(|error| Code::WakeFailed.because(format!("could not start {}: {error}", shift.command[0])))
+    // A message that is handed out again must not meet its own earlier run.
+    let requeues =
+        app.config().agent(Some(&shift.agent)).on_lease_expiry == tailpost_config::OnLeaseExpiry::Requeue;
+    let group = if requeues { Group::spawn_tethered(&mut command) } else { Group::spawn(&mut command) };
+    group.map_err(|error| Code::WakeFailed.because(format!("could not start {}: {error}", shift.command[0])))
 }
 
 /// Standard output as the result's text. Output that is too long for a message, or not text, goes as a file.

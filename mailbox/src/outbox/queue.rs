@@ -36,7 +36,9 @@ impl Tx<'_> {
             _ => envelope.fetch = files.as_ref().map(Attached::offered),
         }
         let json = envelope.to_json();
-        if json.len() > config.max_msg_bytes {
+        // The courier has yet to write the two machines' names into it.
+        let names = if route.target == Target::Local { 0 } else { 128 * (1 + envelope.offered().len()) };
+        if json.len() + names > config.max_msg_bytes {
             return Err(intake::too_large(config));
         }
         envelope.check()?;

@@ -50,7 +50,8 @@ impl Tx<'_> {
     pub(crate) fn count(&mut self, sender: &str, lane: i64, bytes: usize, sign: i64) -> Result<()> {
         let Some(lane) = self.tally.lanes.iter_mut().find(|used| used.row == lane) else { return Ok(()) };
         lane.change += sign;
-        if lane.state.is_pending() {
+        // Archived mail counts too, or a sender could fill the disk with it.
+        if lane.state.is_pending() || lane.state == State::Archived {
             self.backlog(sender)?;
             if let Some(total) = self.tally.backlogs.get_mut(sender) {
                 *total += sign * i64::try_from(bytes).unwrap_or(0);

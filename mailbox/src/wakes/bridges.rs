@@ -24,7 +24,7 @@ impl Db<'_> {
 
     /// The next wake for an open session, and when. One that was waiting to launch need wait no longer.
     pub fn next_for_monitor(&self, agent: &str) -> Result<Option<(i64, Time)>> {
-        let sql = "SELECT seq, iif(state = 'deferred', due_at, 0) AS at FROM wakes
+        let sql = "SELECT seq, iif(state = 'deferred' OR error = 'quiet hours', due_at, 0) AS at FROM wakes
             WHERE state IN ('due', 'retry', 'deferred') AND agent = ?1 AND adapter = 'claude' ORDER BY at, seq LIMIT 1";
         self.one(sql, [agent], |row| Ok((row.get(0)?, row.time(1)?)))
     }

@@ -234,6 +234,14 @@ impl Tx<'_> {
             }
             None => (WakeState::Failed, "the agent no longer has a wake adapter".into()),
             Some(_) if is_deferred && !self.catch_up(config, &message, now)? => return Ok(None),
+            Some(_)
+                if let Some(quiet) =
+                    config.quiet_hours.as_ref().filter(|quiet| !by_hand && quiet.contains(now)) =>
+            {
+                // It was granted before they began, and has waited for a daemon or a retry.
+                self.set_wake(&message, WakeState::Retry, Some("quiet hours"), quiet.over_at(now), now)?;
+                return Ok(None);
+            }
             Some(adapter) => {
                 self.run(
                     "UPDATE wakes SET state = 'running', adapter = ?2, attempts = attempts + 1,

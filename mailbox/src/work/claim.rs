@@ -41,7 +41,9 @@ impl Db<'_> {
                 AND m.origin NOT IN (SELECT value FROM json_each(?3))
                 AND NOT EXISTS (SELECT 1 FROM work w WHERE w.seq = m.seq AND w.due_at > ?4)
                 AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.id = m.id AND r.direction = 'incoming'
-                    AND (r.deadline <= ?4 OR r.due_at IS NULL))
+                    AND (r.deadline <= ?4 OR r.due_at IS NULL
+                        -- Someone has said that it is running, without having claimed it.
+                        OR r.progress ->> 'state' = 'running' AND m.seq NOT IN (SELECT seq FROM work)))
             ORDER BY m.seq LIMIT 1";
         let agent = claimant.agent.as_ref().map_or("", AgentName::as_str);
         let levels = if claimant.wake_only { &["now"][..] } else { &["now", "batch"] };

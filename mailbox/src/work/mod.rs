@@ -201,7 +201,7 @@ impl Tx<'_> {
             self.move_to(message, state, now)?;
         }
         // A notice that fails must not breed another.
-        if let Some(whom) = agent.escalate_to.as_ref().filter(|_| message.envelope.kind() != "notice")
+        if let Some(whom) = agent.escalate_to.as_ref().filter(|_| !message.is_notice())
             && let Some(trouble) = new_trouble(&before, &work)
         {
             let id = message.id();
