@@ -88,7 +88,17 @@ impl Printer {
 
     /// A labelled line.
     pub fn field(&mut self, label: &str, value: impl Display) {
-        say!(self, "{label:<10} {value}");
+        self.wrapped(&format!("{label:<10} "), "           ", &value);
+    }
+
+    /// A sentence or two.
+    pub fn prose(&mut self, words: impl Display) {
+        self.wrapped("", "  ", &words);
+    }
+
+    fn wrapped(&mut self, first: &str, rest: &str, words: &dyn Display) {
+        let width = console::Term::stdout().size_checked().map(|(_, columns)| columns.into());
+        fold(first, rest, words, width).iter().for_each(|line| self.line(line));
     }
 
     /// Someone's text, set off so that none of its lines can pass for one of ours.
@@ -154,7 +164,20 @@ impl Printer {
 
 /// A remark for whoever is watching, kept out of the data.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", text::printable(&line.to_string()));
+    let width = console::Term::stderr().size_checked().map(|(_, columns)| columns.into());
+    let _ = writeln!(io::stderr(), "{}", fold("", "  ", &line, width).join("\n"));
+}
+
+/// Breaks between words at a terminal's width. For a pipe it stays one line, which `grep` needs.
+fn fold(first: &str, rest: &str, words: &dyn Display, width: Option<usize>) -> Vec<String> {
+    let words = text::printable(&words.to_string()).into_owned();
+    let Some(width) = width else { return vec![format!("{first}{words}")] };
+    let layout =
+        textwrap::Options::new(width).initial_indent(first).subsequent_indent(rest).break_words(false);
+    textwrap::wrap(&words, layout.word_splitter(textwrap::WordSplitter::NoHyphenation))
+        .into_iter()
+        .map(Into::into)
+        .collect()
 }
 
 pub fn complain(severity: &str, error: &Error) {

@@ -31,6 +31,8 @@ pub struct Config {
     pub allow: Vec<Rule>,
     /// Peers to refuse, whatever else matches.
     pub deny: Vec<Rule>,
+    /// Peers that may read `/metrics`.
+    pub metrics_allow: Vec<Rule>,
 
     /// How far each peer may disturb this machine's agents.
     pub wake_policy: WakePolicy,
@@ -71,6 +73,8 @@ pub struct Config {
     /// tailscaled's socket, when it is not in the platform's usual place.
     pub tailscale_socket: Option<UserPath>,
 
+    /// If set, the daemon prunes mail that was finished longer ago than this.
+    pub retention: Option<Period>,
     /// How long a message may wait in the outbox before it is `expired`.
     pub outbox_give_up: Period,
     /// Hours that a sent file stays on offer.
@@ -109,6 +113,8 @@ impl Default for Config {
             sources: IndexMap::new(),
             routes: Vec::new(),
             ingest_listen: ([127, 0, 0, 1], 7767).into(),
+            metrics_allow: Vec::new(),
+            retention: None,
             bind: None,
             tailscale_socket: None,
             outbox_give_up: Period::seconds(7 * 86_400),

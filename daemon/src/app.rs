@@ -108,7 +108,7 @@ impl App {
             config: watch::Sender::new(()),
             returned: broadcast::Sender::new(256),
             called: broadcast::Sender::new(256),
-            health: Health::default(),
+            health: if role == Bell::Daemon { Health::published(&home) } else { Health::default() },
         });
         let writer = match role {
             Bell::Daemon => Some(Writer::start(&home, signals.clone())?),

@@ -1,31 +1,86 @@
-//! What is wrong with the running daemon.
+//! How the running daemon is doing, for `/health` and for the commands that ask.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+use tailpost_mailbox::home::{Keep, replace_file};
+use tailpost_mailbox::{Home, Result};
 
 use crate::lock;
 
-/// Present problems, by the part that has them.
+/// What a daemon says of itself. It is a file, so that it can tell of a store that has failed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub pid: u32,
+    pub version: String,
+    pub listening: Vec<SocketAddr>,
+    /// By the part that has them.
+    pub problems: BTreeMap<String, String>,
+}
+
+fn path(home: &Home) -> PathBuf {
+    home.state().join("daemon.json")
+}
+
+impl Report {
+    /// `None` if no daemon runs.
+    pub(crate) fn of(home: &Home) -> Result<Option<Self>> {
+        let read = || serde_json::from_slice(&fs_err::read(path(home)).ok()?).ok();
+        Ok(home.daemon_runs()?.then(|| read().unwrap_or_default()))
+    }
+}
+
 #[derive(Default)]
-pub(crate) struct Health(Mutex<BTreeMap<&'static str, String>>);
+pub(crate) struct Health {
+    report: Mutex<Report>,
+    /// Only a daemon publishes.
+    file: Option<PathBuf>,
+}
 
 impl Health {
+    pub fn published(home: &Home) -> Self {
+        let report = Report { pid: std::process::id(), version: crate::VERSION.into(), ..Report::default() };
+        let health = Self { report: Mutex::new(report), file: Some(path(home)) };
+        health.publish(&lock(&health.report));
+        health
+    }
+
     /// Records a part's problem, or that it has none. Only a change is logged.
     pub fn set(&self, part: &'static str, problem: Option<String>) {
-        let mut problems = lock(&self.0);
-        if problems.get(part) == problem.as_ref() {
+        let mut report = lock(&self.report);
+        if report.problems.get(part) == problem.as_ref() {
             return;
         }
         if let Some(problem) = problem {
             tracing::warn!(part, problem, "degraded");
-            problems.insert(part, problem);
+            report.problems.insert(part.into(), problem);
         } else {
             tracing::info!(part, "recovered");
-            problems.remove(part);
+            report.problems.remove(part);
+        }
+        self.publish(&report);
+    }
+
+    pub fn set_listening(&self, mut addresses: Vec<SocketAddr>) {
+        addresses.sort();
+        let mut report = lock(&self.report);
+        if report.listening != addresses {
+            report.listening = addresses;
+            self.publish(&report);
         }
     }
 
-    pub fn problems(&self) -> BTreeMap<&'static str, String> {
-        lock(&self.0).clone()
+    pub fn troubled_parts(&self) -> Vec<String> {
+        lock(&self.report).problems.keys().cloned().collect()
+    }
+
+    /// A full disk may lose this; `/health` and the log still have it.
+    fn publish(&self, report: &Report) {
+        if let Some(file) = &self.file {
+            let _ = replace_file(file, serde_json::json!(report).to_string().as_bytes(), Keep::AsCopy);
+        }
     }
 }

@@ -23,6 +23,7 @@ mod writer;
 pub use app::App;
 pub use bell::Changes;
 pub use files::Fetched;
+pub use health::Report;
 pub use link::{AgentInfo, Info};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -8,7 +8,7 @@ use serde_json::Value;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Programs may rely on these names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr, strum::EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Code {
@@ -73,6 +73,10 @@ pub enum Code {
     WaitStalled,
     DaemonRunning,
     PortTaken,
+    /// systemd or launchd refused.
+    ServiceFailed,
+    /// `doctor` has found an error.
+    Unhealthy,
     StoreTooNew,
     /// The database or a file could not be read or written.
     Storage,

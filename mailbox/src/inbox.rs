@@ -167,6 +167,9 @@ impl Db<'_> {
     /// The message whose id is `typed`, or starts with it.
     pub fn find_message(&self, typed: &str) -> Result<Message> {
         let found = self.complete_id("messages", typed)?.map(|id| self.message(&id)).transpose()?.flatten();
+        if let Some(gone) = found.as_ref().filter(|message| message.state == State::Pruned) {
+            return Err(Code::NotFound.because(format!("{} has been pruned", gone.id())));
+        }
         found.ok_or_else(|| {
             Code::NotFound
                 .because(format!("no message here has the id '{typed}'"))

@@ -310,10 +310,15 @@ impl Tx<'_> {
     /// The first acceptance, if this is a repeat; an error, if the id is taken by something else.
     pub(crate) fn repeat_of(&self, arrival: &Arrival) -> Result<Option<Accepted>> {
         let Some(first) = self.message(&arrival.envelope.id)? else { return Ok(None) };
-        if first.sender.key() != arrival.origin.key || !same_value(first.json.get(), &arrival.json) {
+        let is_same = match first.state {
+            State::Pruned => first.envelope.text() == crate::prune::fingerprint(&arrival.json),
+            _ => same_value(first.json.get(), &arrival.json),
+        };
+        if first.sender.key() != arrival.origin.key || !is_same {
             return Err(conflict());
         }
-        let wake = first.envelope.response.is_none().then(|| first.wake_report());
+        let wake =
+            (first.envelope.response.is_none() && first.state != State::Pruned).then(|| first.wake_report());
         Ok(Some(Accepted { wake, id: first.envelope.id, duplicate: true }))
     }
 }

@@ -21,6 +21,10 @@ impl Db<'_> {
 impl Tx<'_> {
     pub fn add_key(&mut self, agent: &str, key: &str, keyed: &Keyed) -> Result<()> {
         self.run(
+            "UPDATE outbox SET keyed = 1 WHERE id IN (SELECT value FROM json_each(?1))",
+            [Json(&keyed.ids)],
+        )?;
+        self.run(
             "INSERT INTO request_keys VALUES (?1, ?2, ?3, ?4)",
             (agent, key, &keyed.digest, Json(&keyed.ids)),
         )

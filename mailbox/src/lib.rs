@@ -1,5 +1,6 @@
 //! The envelope, the store, and the state machines over it. No network, and no clock: callers pass `now`.
 
+pub mod census;
 pub mod envelope;
 mod error;
 pub mod files;
@@ -14,6 +15,7 @@ pub mod keys;
 mod origin;
 pub mod outbox;
 pub mod peers;
+pub mod prune;
 pub mod record;
 pub mod request;
 pub mod store;

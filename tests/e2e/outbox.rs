@@ -69,7 +69,7 @@ fn cancelled_and_expired_messages_stay_listed_and_are_not_sent() {
     let cancelled = laptop.id("send server one");
     assert_eq!(laptop.json(&format!("outbox cancel {cancelled}"))["state"], "cancelled");
     laptop.configure(&json!({"outbox_give_up": "200ms"}));
-    laptop.ok("send server two");
+    laptop.run("send server two");
     eventually("the expiry", || laptop.rows("outbox")[1]["state"] == "expired");
     assert_has(&laptop.rows("outbox")[1]["error"], "nothing listens");
 

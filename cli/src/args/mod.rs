@@ -2,6 +2,7 @@
 
 pub mod agents;
 pub mod ingest;
+pub mod machine;
 pub mod mail;
 pub mod policy;
 pub mod request;
@@ -33,7 +34,7 @@ pub struct Cli {
     pub command: Command,
 }
 
-const GLOBAL: &str = "Global options";
+pub const GLOBAL: &str = "Global options";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -109,6 +110,10 @@ pub enum Command {
     Route(ingest::Route),
     /// List their events, newest first, or replay one
     Events(ingest::Events),
+    /// Write a first config, and print the next steps
+    Init(machine::Init),
+    /// Run the daemon under systemd or launchd
+    Service(machine::Service),
     /// Run the daemon
     Serve,
     /// Watch three daemons talk on a simulated tailnet
@@ -120,6 +125,27 @@ pub enum Command {
     Peers,
     /// Show all that happened to a message, and what to do if it is stuck
     Why(mail::Id),
+    /// Show the daemon, the tailnet, and everything that waits
+    Status,
+    /// Check this machine, and the way to a peer. Exits 1 if it finds an error
+    Doctor {
+        /// A machine to check too
+        peer: Option<tailpost_config::Dest>,
+    },
+    /// Remove finished mail and its files
+    Prune(machine::Prune),
+    /// Write the store, the config and all files as one tar archive
+    Backup {
+        /// The archive, which must not exist
+        file: PathBuf,
+    },
+    /// Print a shell's completions
+    Completions {
+        /// bash, zsh, fish, elvish or powershell
+        shell: clap_complete::Shell,
+    },
+    #[command(subcommand, hide = true)]
+    Generate(machine::Generate),
     /// Bring over a Yobiru home, without changing it
     Import {
         /// Its folder, usually ~/.tailmsg

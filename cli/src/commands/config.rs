@@ -25,7 +25,7 @@ pub fn plan(out: &mut Printer, plan: &Plan) {
         }
     );
     plan.changes.iter().for_each(|change| say!(out, "  {change}"));
-    plan.notes.iter().for_each(|note| say!(out, "note: {note}"));
+    plan.notes.iter().for_each(|note| out.prose(format_args!("note: {note}")));
     warnings(out, &plan.warnings);
     if !plan.applied && !plan.changes.is_empty() {
         say!(out, "Nothing has changed yet. Add --apply to do this.");
@@ -34,7 +34,7 @@ pub fn plan(out: &mut Printer, plan: &Plan) {
 
 pub fn warnings(out: &mut Printer, warnings: &[Warning]) {
     for warning in warnings {
-        say!(out, "warning: {}", warning.message);
+        out.prose(format_args!("warning: {}", warning.message));
         say!(out, "  fix: {}", warning.fix);
     }
 }

@@ -25,7 +25,7 @@ pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
     tailpost_daemon::serve::run(home).await
 }
 
-fn owner(machine: &Machine) -> String {
+pub fn owner(machine: &Machine) -> String {
     if machine.tags.is_empty() { format!("user:{}", machine.user) } else { machine.tags.join(" ") }
 }
 

@@ -4,6 +4,7 @@ mod bridges;
 mod config;
 #[cfg(unix)]
 mod demo;
+mod generate;
 mod inbox;
 mod ingest;
 mod input;
@@ -12,6 +13,7 @@ mod outbox;
 mod policy;
 mod request;
 mod send;
+mod upkeep;
 mod work;
 
 use tailpost_daemon::App;
@@ -64,6 +66,17 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Source(args) => ingest::source(&app()?, args, out).await,
         Command::Route(args) => ingest::route(&app()?, args, out).await,
         Command::Events(args) => ingest::events(&app()?, args, out).await,
+        Command::Init(args) => upkeep::init(home(true)?, args, out).await,
+        Command::Service(args) => upkeep::service(&app()?, &args, out),
+        Command::Status => upkeep::status(&App::open_for_repair(home(false)?)?, out).await,
+        Command::Doctor { peer } => upkeep::doctor(home(false)?, peer.as_ref(), out).await,
+        Command::Prune(args) => upkeep::prune(&app()?, &args, out).await,
+        Command::Backup { file } => upkeep::backup(&app()?, &file, out).await,
+        Command::Completions { shell } => {
+            generate::completions(shell, out);
+            Ok(())
+        }
+        Command::Generate(args) => generate::run(&args, out),
         Command::Serve => machine::serve(home(true)?, out).await,
         #[cfg(unix)]
         Command::Demo => demo::run(out).await,

@@ -1,4 +1,4 @@
-//! Removes snapshots and uploads that nothing refers to any more.
+//! Removes snapshots and uploads that nothing refers to any more, and applies `retention`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,13 +10,22 @@ use super::blocking;
 use crate::App;
 
 const EVERY: Duration = Duration::from_mins(10);
+const PRUNE_EVERY: Duration = Duration::from_hours(6);
 /// A snapshot has no message yet while it is being made.
 const TIME_TO_MAKE: Duration = Duration::from_hours(1);
 
 /// The daemon's task.
 pub(crate) async fn sweeper(app: App) -> Result<()> {
+    let mut last_pruned: Option<std::time::Instant> = None;
     loop {
         app.sweep().await?;
+        if let Some(age) =
+            app.config().retention.filter(|_| last_pruned.is_none_or(|at| at.elapsed() >= PRUNE_EVERY))
+        {
+            let pruned = app.prune(age.0, true).await?;
+            tracing::info!(received = pruned.received, sent = pruned.sent, bytes = pruned.bytes, "pruned");
+            last_pruned = Some(std::time::Instant::now());
+        }
         tokio::time::sleep(EVERY).await;
     }
 }
@@ -24,6 +33,7 @@ pub(crate) async fn sweeper(app: App) -> Result<()> {
 impl App {
     /// Gives the number of folders removed.
     pub(crate) async fn sweep(&self) -> Result<u32> {
+        let _no_backup = self.lock_files().await?;
         self.change(|tx, _, now| tx.expire_offers(now).and_then(|()| tx.unstage(None, now))).await?;
         let app = self.clone();
         blocking(move || {

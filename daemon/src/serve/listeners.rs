@@ -77,6 +77,7 @@ pub(super) async fn run(
         }
         has_listened |= !listening.is_empty();
         let retry = problem.is_some();
+        app.signals.health.set_listening(listening.keys().copied().collect());
         app.signals.health.set("listener", problem);
         tokio::select! {
             _ = me.changed() => {}

@@ -13,6 +13,7 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
+pub(crate) use self::listeners::port_taken;
 use crate::bell::BACKSTOP;
 use crate::server::Server;
 use crate::{App, courier, files, ingest, poller, wake};
@@ -57,6 +58,8 @@ pub async fn run(home: Home) -> Result<()> {
     tasks.keep("bridges", crate::bridge::reconcile);
     tasks.keep("backstop", backstop);
 
+    #[cfg(unix)]
+    let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
     let result = tokio::select! {
         () = interrupted => Ok(()),
         Some(fatal) = tasks.set.join_next() => joined(fatal).flatten(),

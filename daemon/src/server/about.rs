@@ -65,7 +65,8 @@ pub(super) async fn info(
 
 pub(super) async fn health(State(server): State<Server>) -> Response {
     let me = server.identities.me().await;
-    let mut reasons: Vec<&str> = server.app.signals.health.problems().into_keys().collect();
+    let parts = server.app.signals.health.troubled_parts();
+    let mut reasons: Vec<&str> = parts.iter().map(String::as_str).collect();
     if me.is_err() && !reasons.contains(&"tailscale") {
         reasons.push("tailscale");
     }

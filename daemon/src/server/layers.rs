@@ -86,7 +86,7 @@ pub(super) async fn admit<const INVITED: bool>(
 pub(super) struct RefusalLog(Mutex<HashMap<NodeId, Instant>>);
 
 impl Server {
-    /// `invited` waives `allow`, but not `deny`: a node that was sent a file may come for it.
+    /// `invited` waives `allow`, but not `deny`: a file and the metrics have permissions of their own.
     pub(super) async fn admitted(&self, connection: &Connection, invited: bool) -> Result<Admitted, Refusal> {
         let caller = self.identities.caller(connection.address, &connection.caller).await?;
         let config = self.app.config();

@@ -7,6 +7,7 @@ mod identity;
 mod layers;
 mod limits;
 mod mail;
+mod metrics;
 pub(crate) mod reply;
 mod requests;
 
@@ -59,6 +60,10 @@ impl Server {
             .route(
                 "/f/{token}/{name}",
                 get(files::download).layer(from_fn_with_state(self.clone(), layers::admit::<true>)),
+            )
+            .route(
+                "/metrics",
+                get(metrics::metrics).layer(from_fn_with_state(self.clone(), layers::admit::<true>)),
             )
             .route("/health", get(about::health).layer(from_fn_with_state(self.clone(), layers::on_tailnet)))
             .with_state(self.clone())

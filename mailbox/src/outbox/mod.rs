@@ -170,7 +170,7 @@ impl Entry {
 
 /// A condition on the state ?1, in a form that lets SQLite use the index.
 fn in_state(state: Option<Delivery>) -> &'static str {
-    if state.is_some() { "o.state = ?1" } else { "?1 IS NULL" }
+    if state.is_some() { "o.state = ?1 AND NOT o.pruned" } else { "?1 IS NULL AND NOT o.pruned" }
 }
 
 impl Db<'_> {

@@ -93,6 +93,9 @@ impl Tx<'_> {
         if entry.state == Delivery::Delivered {
             return Err(Code::WrongState.because(format!("{} was already delivered", entry.id())));
         }
+        if entry.envelope.from.is_empty() {
+            return Err(Code::NotFound.because(format!("{} has been pruned", entry.id())));
+        }
         if entry.envelope.deadline().is_some_and(|deadline| now >= deadline) {
             return Err(Code::WrongState
                 .because(format!("the deadline of {} has passed", entry.id()))

@@ -90,6 +90,8 @@ CREATE TABLE outbox (
     created_at INTEGER NOT NULL,
     expires_at INTEGER,
     ended_at INTEGER,
+    keyed INTEGER NOT NULL DEFAULT 0, -- a request key refers to it, so a prune leaves its receipt
+    pruned INTEGER NOT NULL DEFAULT 0,
     envelope TEXT NOT NULL
 ) STRICT;
 CREATE INDEX outbox_by_state ON outbox (state);

@@ -92,6 +92,12 @@ impl Store {
         Db(&self.connection).one("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())).map(drop)
     }
 
+    /// Shrinks the log's file to nothing, unless others are using it just now.
+    pub fn empty_log(&mut self) -> Result<()> {
+        self.connection.busy_handler(Some(|times| times < 1000 && wait_a_moment(times)))?;
+        Db(&self.connection).one("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(())).map(drop)
+    }
+
     /// Commits `change` to disk, and rings the bell. An error undoes all of it.
     pub fn write<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
         let db = Db(&self.connection);

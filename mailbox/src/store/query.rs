@@ -159,6 +159,15 @@ impl<'a> Db<'a> {
         }
     }
 
+    /// Copies the store as this transaction sees it.
+    pub fn copy_to(&self, path: &std::path::Path) -> Result<()> {
+        let mut copy = Connection::open(path)?;
+        match rusqlite::backup::Backup::new(self.0, &mut copy)?.step(-1)? {
+            rusqlite::backup::StepResult::Done => Ok(()),
+            _ => Err(Code::Storage.because("the store could not be copied")),
+        }
+    }
+
     pub fn meta<T: DeserializeOwned>(&self, key: Meta) -> Result<Option<T>> {
         self.one("SELECT value FROM meta WHERE key = ?1", [<&str>::from(key)], |row| row.json(0))
     }

@@ -1,0 +1,170 @@
+//! `init`, `service`, `status`, `doctor`, `prune` and `backup`.
+
+use std::path::Path;
+
+use indicatif::HumanBytes;
+use tailpost_config::{Dest, text};
+use tailpost_daemon::App;
+use tailpost_daemon::ops::doctor::{Finding, Severity};
+use tailpost_daemon::ops::service::Manager;
+use tailpost_daemon::ops::status::Status;
+use tailpost_mailbox::{Code, Home, Result};
+
+use super::config::{plan, user_path};
+use crate::args::machine::{Init, Prune, Service, ServiceAction};
+use crate::print::{Printer, say};
+
+pub async fn init(home: Home, args: Init, out: &mut Printer) -> Result<()> {
+    let socket = args.tailscale_socket.as_deref().map(user_path).transpose()?;
+    out.result(&App::open_for_repair(home)?.init(socket, args.consent.into()).await?, |out, it| {
+        match &it.node {
+            Some(node) => say!(out, "This machine is {} ({}).", node.node, super::machine::owner(node)),
+            None => out.prose(format!(
+                "Only local mail will work for now: {}.",
+                it.tailscale_error.as_deref().unwrap_or_default()
+            )),
+        }
+        say!(out, "{} {}:", if it.applied { "Wrote" } else { "Would write" }, it.path.display());
+        it.config.lines().for_each(|line| say!(out, "  {line}"));
+        say!(out, "If your tailnet's policy does not allow everything, add this to its grants:");
+        say!(out, "  {}", it.grant);
+        say!(out, "Next:");
+        let first = (!it.applied).then_some("init --apply");
+        let rest = [
+            "service install --apply",
+            "wake-config --agent NAME --exec PROGRAM --peer-max PEER=now --apply",
+            "doctor PEER",
+        ];
+        first.into_iter().chain(rest).for_each(|step| say!(out, "  tailpost {step}"));
+    });
+    Ok(())
+}
+
+pub fn service(app: &App, args: &Service, out: &mut Printer) -> Result<()> {
+    let manager = args.manager.unwrap_or(Manager::USUAL);
+    match args.action {
+        ServiceAction::Install(consent) => out.result(&app.install_service(manager, consent.into())?, plan),
+        ServiceAction::Uninstall(consent) => {
+            out.result(&app.uninstall_service(manager, consent.into())?, plan)
+        }
+        ServiceAction::Status => out.result(&app.service_status(manager)?, |out, it| {
+            out.field("installed", if it.installed { it.path.display().to_string() } else { "no".into() });
+            out.field(&it.manager.to_string(), if it.active { "active" } else { "not active" });
+            out.field(
+                "daemon",
+                it.daemon.as_ref().map_or("not running".into(), |daemon| format!("pid {}", daemon.pid)),
+            );
+        }),
+    }
+    Ok(())
+}
+
+pub async fn status(app: &App, out: &mut Printer) -> Result<()> {
+    out.result(&app.status().await?, describe);
+    Ok(())
+}
+
+fn describe(out: &mut Printer, status: &Status) {
+    match &status.daemon {
+        None => out.field("daemon", "not running; start it with `tailpost service install --apply`"),
+        Some(daemon) => {
+            out.field("daemon", format_args!("running, version {}, pid {}", daemon.version, daemon.pid));
+            daemon.listening.iter().for_each(|address| out.field("listening", address));
+            let own =
+                daemon.problems.iter().filter(|(part, _)| !["tailscale", "config"].contains(&part.as_str()));
+            own.for_each(|(part, problem)| out.field("degraded", format_args!("{part}: {problem}")));
+        }
+    }
+    status.tailnet.iter().for_each(|me| out.field("tailnet", me.node.name()));
+    status.tailnet_error.iter().for_each(|error| out.field("tailnet", error));
+    status
+        .config_error
+        .iter()
+        .for_each(|error| out.field("config", format_args!("the last good config is in force: {error}")));
+    for counts in status.pending.chunk_by(|a, b| a.agent == b.agent) {
+        let agent = counts[0].agent.as_ref().map_or("(no agent)".into(), |agent| format!("@{agent}"));
+        out.field(
+            "pending",
+            format_args!(
+                "{agent}: {}",
+                text::list(counts.iter().map(|it| format!("{} {}", it.count, it.state)))
+            ),
+        );
+    }
+    for line in &status.outbox {
+        out.field("outbox", format_args!("{}: {} queued", line.to, line.queued));
+        line.error.iter().for_each(|error| out.field("", error));
+    }
+    for (label, is_empty) in [("pending", status.pending.is_empty()), ("outbox", status.outbox.is_empty())] {
+        is_empty.then(|| out.field(label, "nothing"));
+    }
+    let census = &status.census;
+    out.field(
+        "requests",
+        format_args!(
+            "{} to answer, {} awaited",
+            census.open_requests_incoming, census.open_requests_outgoing
+        ),
+    );
+    for (label, count, what) in [
+        ("holds", status.holds, "need a decision; see `tailpost inbox --unresolved`"),
+        ("wakes", census.wakes_failed, "failed; they are marked ! in `tailpost inbox --pending`"),
+        ("wakes", census.wakes_held_back, "held back by quiet hours or the rate limit"),
+        ("outbox", census.undelivered, "refused or expired; see `tailpost outbox`"),
+        ("events", census.events_waiting, "quarantined or failed; see `tailpost events`"),
+    ] {
+        (count > 0).then(|| out.field(label, format_args!("{count} {what}")));
+    }
+}
+
+pub async fn doctor(home: Home, peer: Option<&Dest>, out: &mut Printer) -> Result<()> {
+    let findings = match App::open_for_repair(home) {
+        Ok(app) => app.doctor(peer).await?,
+        Err(error) if error.code == Code::Storage => vec![Finding::damaged_store(&error)],
+        Err(error) => vec![Finding::of(
+            if error.code == Code::DiskFull { "disk_low" } else { error.code.into() },
+            &error,
+            "",
+        )],
+    };
+    out.result(&findings, |out, all| {
+        for finding in all {
+            say!(out, "{} [{}]", finding.severity, finding.code);
+            out.field("  what", &finding.message);
+            out.field("  fix", &finding.fix);
+        }
+        all.is_empty().then(|| {
+            say!(
+                out,
+                "Nothing is wrong{}.",
+                peer.map(|peer| format!(" here, and {peer} answers")).unwrap_or_default()
+            )
+        });
+    });
+    match findings.iter().filter(|finding| finding.severity == Severity::Error).count() {
+        0 => Ok(()),
+        errors => Err(Code::Unhealthy.because(format!("{} found", text::count(errors, "error")))),
+    }
+}
+
+pub async fn prune(app: &App, args: &Prune, out: &mut Printer) -> Result<()> {
+    out.result(&app.prune(args.older_than.0, args.consent.apply).await?, |out, it| {
+        let what = format!("{} received, {} sent, {}", it.received, it.sent, text::count(it.events, "event"));
+        say!(
+            out,
+            "{} {what}: {}.",
+            if it.applied { "Removed" } else { "Would remove" },
+            HumanBytes(it.bytes)
+        );
+        (!it.applied).then(|| say!(out, "Nothing has changed yet. Add --apply to do this."));
+    });
+    Ok(())
+}
+
+pub async fn backup(app: &App, file: &Path, out: &mut Printer) -> Result<()> {
+    out.result(&app.backup(file).await?, |out, it| {
+        say!(out, "Wrote {} ({}).", it.path.display(), HumanBytes(it.bytes));
+        say!(out, "To restore it, unpack it with `tar -x` into a new, empty home.");
+    });
+    Ok(())
+}

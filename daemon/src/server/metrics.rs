@@ -1,0 +1,114 @@
+//! `GET /metrics`, in Prometheus's text format, for the peers that `metrics_allow` names.
+
+use std::collections::BTreeMap;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use tailpost_config::Rule;
+use tailpost_mailbox::{Code, inbox};
+
+use super::Server;
+use super::layers::Admitted;
+use super::reply::Refusal;
+
+fn label(name: &str, value: impl std::fmt::Display) -> String {
+    format!(
+        "{name}=\"{}\"",
+        value.to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+    )
+}
+
+fn family(name: &str, kind: &str, help: &str, samples: impl IntoIterator<Item = (String, u64)>) -> String {
+    let sample = |(labels, value): (String, u64)| {
+        if labels.is_empty() {
+            format!("tailpost_{name} {value}\n")
+        } else {
+            format!("tailpost_{name}{{{labels}}} {value}\n")
+        }
+    };
+    [format!("# HELP tailpost_{name} {help}\n# TYPE tailpost_{name} {kind}\n")]
+        .into_iter()
+        .chain(samples.into_iter().map(sample))
+        .collect()
+}
+
+pub(super) async fn metrics(
+    State(server): State<Server>,
+    Extension(from): Extension<Admitted>,
+) -> Result<impl IntoResponse, Refusal> {
+    let (app, peer) = (&server.app, &from.caller.peer);
+    if !from.config.metrics_allow.iter().any(|rule| rule.grants(peer).is_ok()) {
+        return Err(Code::Forbidden
+            .because(format!(
+                "adding \"{}\" to metrics_allow there would admit this peer",
+                Rule::granting(peer)
+            ))
+            .into());
+    }
+    let (counts, census, received) = app.read(|db| Ok((db.inbox_counts()?, db.census()?, db.last_seq()?)))?;
+    let mut messages = BTreeMap::new();
+    for count in counts.iter().filter(|count| inbox::State::LISTED.contains(&count.state)) {
+        // A sender chooses the names of unknown agents, and must not be able to mint series.
+        let agent =
+            count.agent.as_ref().filter(|agent| from.config.knows(agent)).map_or("", |agent| agent.as_str());
+        *messages.entry(format!("{},{}", label("agent", agent), label("state", count.state))).or_default() +=
+            count.count;
+    }
+    let one = |value| [(String::new(), value)];
+    let open = [("incoming", census.open_requests_incoming), ("outgoing", census.open_requests_outgoing)];
+    let body = [
+        family("build_info", "gauge", "The daemon's version.", [(label("version", crate::VERSION), 1)]),
+        family(
+            "degraded_parts",
+            "gauge",
+            "Parts of the daemon that have a problem.",
+            one(app.signals.health.troubled_parts().len() as u64),
+        ),
+        family(
+            "received_total",
+            "counter",
+            "Messages and responses ever stored.",
+            one(received.unsigned_abs()),
+        ),
+        family("messages", "gauge", "Messages in the inbox.", messages),
+        family(
+            "outbox_queued",
+            "gauge",
+            "Messages that wait for a peer.",
+            app.waiting()?.iter().map(|line| (label("peer", &line.to), line.queued)),
+        ),
+        family(
+            "outbox_undelivered",
+            "gauge",
+            "Messages that were refused or have expired.",
+            one(census.undelivered),
+        ),
+        family(
+            "requests_open",
+            "gauge",
+            "Requests with no outcome.",
+            open.map(|(direction, count)| (label("direction", direction), count)),
+        ),
+        family(
+            "wakes_failed",
+            "gauge",
+            "Ready messages whose wake failed or is uncertain.",
+            one(census.wakes_failed),
+        ),
+        family(
+            "events_waiting",
+            "gauge",
+            "Events that are quarantined or failed.",
+            one(census.events_waiting),
+        ),
+        family(
+            "disk_free_bytes",
+            "gauge",
+            "Free space on the home's disk.",
+            one(app.home.free_bytes().unwrap_or(0)),
+        ),
+    ];
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body.concat()))
+}

@@ -1,0 +1,55 @@
+//! Counts for `status`, `doctor` and `/metrics`. None of them reads more as the inbox grows.
+
+use serde::Serialize;
+
+use crate::{Db, Result};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Census {
+    pub open_requests_incoming: u64,
+    pub open_requests_outgoing: u64,
+    /// Of messages that are still ready.
+    pub wakes_failed: u64,
+    /// By quiet hours or the rate limit, among the latest 1,000 messages.
+    pub wakes_held_back: u64,
+    /// Sent messages that were refused or have expired.
+    pub undelivered: u64,
+    /// Quarantined, or failed.
+    pub events_waiting: u64,
+}
+
+impl Db<'_> {
+    pub fn census(&self) -> Result<Census> {
+        let count = |rest: &str| {
+            Ok::<_, crate::Error>(
+                self.one(&format!("SELECT count(*) FROM {rest}"), [], |row| row.count(0))?.unwrap_or(0),
+            )
+        };
+        let open = |direction| {
+            count(&format!(
+                "requests INDEXED BY requests_due WHERE due_at IS NOT NULL AND direction = '{direction}'"
+            ))
+        };
+        let ready = "CROSS JOIN lanes l ON l.id = m.lane WHERE l.state = 'ready'";
+        Ok(Census {
+            open_requests_incoming: open("incoming")?,
+            open_requests_outgoing: open("outgoing")?,
+            wakes_failed: count(&format!(
+                "wakes w CROSS JOIN messages m USING (seq) {ready} AND w.state IN ('failed', 'uncertain')"
+            ))?,
+            wakes_held_back: count(&format!(
+                "(SELECT lane, wake_reason FROM messages ORDER BY seq DESC LIMIT 1000) m {ready}
+                AND (wake_reason = 'quiet hours' OR wake_reason LIKE 'rate limit%')"
+            ))?,
+            undelivered: count("outbox WHERE state IN ('refused', 'expired')")?,
+            events_waiting: count("events WHERE state IN ('quarantined', 'failed')")?,
+        })
+    }
+
+    /// What SQLite finds wrong with the store. It reads all of it.
+    pub fn damage(&self) -> Result<Option<String>> {
+        Ok(self
+            .one("PRAGMA quick_check(1)", [], |row| row.get::<String>(0))?
+            .filter(|verdict| verdict != "ok"))
+    }
+}
