@@ -6,14 +6,24 @@ mod support;
 
 mod access;
 mod bad_input;
+mod bridges;
+mod claims;
 mod config;
 mod crashes;
 mod daemon;
+mod import;
+mod keys;
+mod files;
 mod mail;
+mod mcp;
 mod outbox;
+mod pull;
+mod requests;
 mod simulator;
 mod vectors;
+mod waits;
 mod waking;
+mod worker;
 mod yobiru;
 
 /// Checks that a text has some words in it, and shows the text if not.
