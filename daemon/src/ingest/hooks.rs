@@ -16,7 +16,7 @@ use tailpost_config::{Source, SourceKind};
 use tailpost_mailbox::envelope::one_line;
 use tailpost_mailbox::ingest::Event;
 use tailpost_mailbox::{Code, Error, Result};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
@@ -53,7 +53,7 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
         let address = wanted();
         let serve = async {
             let Some(address) = address else { return std::future::pending().await };
-            let bound = TcpListener::bind(address).await;
+            let bound = bind(address);
             app.signals.health.set(
                 "ingest_listener",
                 bound
@@ -63,9 +63,15 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
             );
             let Ok(listener) = bound else { return sleep(Duration::from_secs(1)).await };
             tracing::info!(%address, "listening for hooks");
-            while let (Ok(seat), Ok((stream, caller))) =
-                (seats.clone().acquire_owned().await, listener.accept().await)
-            {
+            while let Ok(seat) = seats.clone().acquire_owned().await {
+                // The listener stays open, or the deliveries in its queue would be lost.
+                let accepted = listener.accept().await;
+                let Ok((stream, caller)) =
+                    accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a hook"))
+                else {
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
                 let (hooks, stop) = (hooks.clone(), app.signals.stop.clone());
                 connections.spawn(async move {
                     let answer = async |request| {
@@ -83,6 +89,15 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
         }
     }
     Ok(())
+}
+
+/// The usual queue, of 128 callers, is too short for a burst.
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Windows this would let another program take the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(4096)
 }
 
 fn too_large() -> Error {
@@ -106,7 +121,11 @@ impl Hooks {
             .filter(|source| source.kind != SourceKind::Telegram)
             .ok_or_else(|| Code::NotFound.because("not found"))?;
         let unauthorized = || {
-            tracing::info!(source = name, "a delivery was not authentic");
+            tracing::info!(
+                source = name,
+                unusable_secret = app.secret_faults(&source),
+                "a delivery was not authentic"
+            );
             Refusal::new(StatusCode::UNAUTHORIZED, "bad or missing signature")
         };
         let by_whois = self.is_allowed_peer(&source, caller, &head.headers).await;

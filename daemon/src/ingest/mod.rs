@@ -29,4 +29,10 @@ impl App {
     fn secrets_of(&self, source: &Source) -> Vec<String> {
         source.secrets().filter_map(|secret| read_secret(secret, self.home.path()).ok()).collect()
     }
+
+    /// Why any of a source's secrets cannot be read.
+    fn secret_faults(&self, source: &Source) -> Option<String> {
+        let fault = |secret| Some(format!("{secret}: {}", read_secret(secret, self.home.path()).err()?));
+        source.secrets().filter_map(fault).reduce(|all, next| format!("{all}, {next}"))
+    }
 }

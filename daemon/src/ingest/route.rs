@@ -1,6 +1,6 @@
 //! Turns stored events into messages: trust first, then the first rule that matches.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,13 +14,17 @@ use tailpost_mailbox::files::{Attached, new_token};
 use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
 use tailpost_mailbox::{Code, Envelope, Result};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use crate::App;
 use crate::files::{Snapshot, blocking};
+use crate::serve::joined;
 
 /// An event that could not be completed is tried again this often, for this long.
 const REST: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_hours(1);
+const FETCHES_AT_ONCE: usize = 4;
 
 /// What routing makes of an event.
 #[derive(Debug, Serialize)]
@@ -248,27 +252,53 @@ impl App {
     }
 }
 
-/// The daemon's task.
-pub(crate) async fn router(app: App) -> Result<()> {
-    let mut resting: HashMap<i64, Instant> = HashMap::new();
-    loop {
-        resting.retain(|_, since| since.elapsed() < REST);
-        let events = app.read(|db| db.new_events(&resting.keys().copied().collect::<Vec<_>>()))?;
-        if events.is_empty() {
-            app.signals.events.notified().await;
-            continue;
-        }
-        let (mut board, mut decided) = (Switchboard::new(&app)?, Vec::new());
-        for (stored, payload) in events {
-            let (seq, id) = (stored.seq, stored.id.clone());
-            match board.decide(stored, &payload, false).await {
-                Ok(it) => decided.push(it),
-                Err(error) => {
-                    tracing::warn!(event = %id, %error, "not routed yet");
-                    resting.insert(seq, Instant::now());
-                }
+/// Routes events in one transaction, and gives the rows of those that must be tried again.
+async fn route_all(app: &App, events: Vec<(Stored, String)>) -> Result<Vec<i64>> {
+    let (mut board, mut decided, mut put_off) = (Switchboard::new(app)?, Vec::new(), Vec::new());
+    for (stored, payload) in events {
+        let (seq, id) = (stored.seq, stored.id.clone());
+        match board.decide(stored, &payload, false).await {
+            Ok(it) => decided.push(it),
+            Err(error) => {
+                tracing::warn!(event = %id, %error, "not routed yet");
+                put_off.push(seq);
             }
         }
-        app.store_decided(decided).await?;
+    }
+    app.store_decided(decided).await.map(|()| put_off)
+}
+
+/// The daemon's task. Handoffs wait for Cairn, so they are routed beside the other events.
+pub(crate) async fn router(app: App) -> Result<()> {
+    let (mut resting, mut fetching) = (HashMap::<i64, Instant>::new(), HashSet::new());
+    let (mut handoffs, turns) = (JoinSet::new(), Arc::new(Semaphore::new(FETCHES_AT_ONCE)));
+    loop {
+        resting.retain(|_, since| since.elapsed() < REST);
+        let busy: Vec<i64> = resting.keys().chain(&fetching).copied().collect();
+        let events = app.read(|db| db.new_events(&busy))?;
+        let is_idle = events.is_empty();
+        let (slow, quick): (Vec<_>, Vec<_>) =
+            events.into_iter().partition(|(stored, _)| stored.event.kind == "handoff");
+        for event in slow {
+            let (app, turns, seq) = (app.clone(), turns.clone(), event.0.seq);
+            fetching.insert(seq);
+            handoffs.spawn(async move {
+                let _turn = turns.acquire().await;
+                route_all(&app, vec![event]).await.map(|put_off| (seq, put_off))
+            });
+        }
+        let mut put_off = if quick.is_empty() { Vec::new() } else { route_all(&app, quick).await? };
+        let ended = tokio::select! {
+            biased;
+            Some(ended) = handoffs.join_next() => Some(ended),
+            () = app.signals.events.notified(), if is_idle => None,
+            () = std::future::ready(()), if !is_idle => None,
+        };
+        if let Some(ended) = ended {
+            let (seq, rows) = joined(ended)??;
+            fetching.remove(&seq);
+            put_off.extend(rows);
+        }
+        resting.extend(put_off.into_iter().map(|seq| (seq, Instant::now())));
     }
 }

@@ -131,16 +131,15 @@ impl App {
         source: Option<&str>,
         event_name: Option<&str>,
     ) -> Result<DryRun> {
-        let (event, payload) = if Path::new(what).is_file() {
-            self.event_in_file(what, source, event_name)?
+        let ((event, payload), released) = if Path::new(what).is_file() {
+            (self.event_in_file(what, source, event_name)?, false)
         } else {
-            self.read(|db| {
-                db.find_event(what).and_then(|stored| Ok((stored.event, db.event_payload(stored.seq)?)))
-            })?
+            let stored = self.read(|db| db.find_event(what))?;
+            ((stored.event, self.read(|db| db.event_payload(stored.seq))?), stored.routing.released)
         };
         Ok(DryRun {
             routed: Switchboard::new(self)?
-                .judge(&self.source(&event.source)?, &event, &payload, false)
+                .judge(&self.source(&event.source)?, &event, &payload, released)
                 .await?,
             event,
         })
@@ -162,7 +161,9 @@ impl App {
         {
             let mut event: Event = serde_json::from_value(payload.clone())
                 .map_err(|error| Code::Usage.because(format!("{path}: {error}")))?;
-            event.facts.remove("payload");
+            // Rules never see what became of it.
+            let fate = ["payload", "id", "received_at", "state", "route", "reason", "messages", "released"];
+            event.facts.retain(|key, _| !fate.contains(&key.as_str()));
             return Ok((event, payload["payload"].to_string()));
         }
         let only = config.sources.keys().next().filter(|_| config.sources.len() == 1).map(String::as_str);
