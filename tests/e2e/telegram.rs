@@ -1,0 +1,235 @@
+//! Telegram, against a mock of the Bot API.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::assert_has;
+use crate::crew::{Hub, SECRET, fields, mail, sample};
+use crate::support::http::{Mock, Reply, json_response};
+use crate::support::{World, eventually, merged, until};
+use crate::waking::write_secret;
+
+const OWNER: i64 = -1_001_234_567_890;
+
+#[derive(Default)]
+struct State {
+    /// Not yet confirmed by an offset.
+    updates: Vec<Value>,
+    polls: usize,
+    has_webhook: bool,
+    /// Confirms nothing, as if the poller had died before it could ask again.
+    ignores_offsets: bool,
+    /// Methods whose next call gets a 429.
+    floods: VecDeque<&'static str>,
+    banned: Option<(String, Instant)>,
+    calls_while_banned: usize,
+    sent: Vec<Value>,
+}
+
+struct Bot {
+    mock: Mock,
+    state: Arc<(Mutex<State>, Condvar)>,
+}
+
+/// A description quotes the path, so that passing one on would show the token.
+fn answer((state, news): &(Mutex<State>, Condvar), request: &Reply) -> Vec<u8> {
+    let ok = |result: Value| json_response(200, &json!({"ok": true, "result": result}));
+    let refuse = |status: u16| {
+        let body = json!({"ok": false, "error_code": status, "description": request.target});
+        let wait = if status == 429 { json!({"parameters": {"retry_after": 2}}) } else { json!({}) };
+        json_response(status, &merged(body, &wait))
+    };
+    let Some(method) = request.target.strip_prefix(&format!("POST /bot{SECRET}/")) else {
+        return refuse(401);
+    };
+    let (mut state, params) = (state.lock().unwrap(), request.json());
+    if state.banned.as_ref().is_some_and(|(banned, end)| banned == method && Instant::now() < *end) {
+        state.calls_while_banned += 1;
+        return refuse(429);
+    }
+    if state.floods.pop_front_if(|flooded| *flooded == method).is_some() {
+        state.banned = Some((method.into(), Instant::now() + Duration::from_secs(2)));
+        return refuse(429);
+    }
+    if method == "sendMessage" {
+        if !(1..=4096).contains(&fields(&params, "text").encode_utf16().count()) {
+            return refuse(400);
+        }
+        state.sent.push(params);
+        return ok(json!({"message_id": state.sent.len()}));
+    }
+    if state.has_webhook {
+        return refuse(409);
+    }
+    if !state.ignores_offsets {
+        state.updates.retain(|update| update["update_id"].as_i64() >= params["offset"].as_i64());
+    }
+    state.polls += 1;
+    news.notify_all();
+    let (turn, hold) = (state.polls, Duration::from_secs(params["timeout"].as_u64().unwrap().min(1)));
+    let (state, _) =
+        news.wait_timeout_while(state, hold, |it| it.updates.is_empty() && it.polls == turn).unwrap();
+    // A newer poll ends the one that was waiting.
+    if state.polls == turn { ok(json!(state.updates)) } else { refuse(409) }
+}
+
+impl Bot {
+    fn start(chat: i64) -> (Self, Hub) {
+        let state = Arc::<(Mutex<State>, Condvar)>::default();
+        let shared = state.clone();
+        let bot = Self { mock: Mock::start(0, move |request| answer(&shared, request)), state };
+        let hub = Hub::start(&World::new(), |config| {
+            config["sources"]["phone"]["server"] = format!("http://127.0.0.1:{}", bot.mock.port).into();
+            config["sources"]["phone"]["chat_id"] = chat.into();
+        });
+        (bot, hub)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.0.lock().unwrap()
+    }
+
+    fn push(&self, update: Value) {
+        self.state().updates.push(update);
+        self.state.1.notify_all();
+    }
+
+    fn say(&self, id: i64, chat: i64, content: &Value) {
+        let message = json!({"message_id": id + 1000, "chat": {"id": chat}, "from": {"id": 7}});
+        self.push(json!({"update_id": id, "message": merged(message, content)}));
+    }
+
+    fn await_confirmed(&self) {
+        eventually("the updates to be confirmed", || self.state().updates.is_empty());
+    }
+
+    fn sent(&self, count: usize) -> Vec<Value> {
+        until("messages to the chat", || Some(self.state().sent.clone()).filter(|sent| sent.len() >= count))
+    }
+}
+
+#[test]
+fn the_owners_chat_is_forwarded_and_any_other_is_told_its_id_once() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.say(1, 55, &json!({"text": "let me in"}));
+    bot.say(
+        2,
+        OWNER,
+        &json!({"text": "/status now", "entities": [{"type": "bot_command", "offset": 0, "length": 7}]}),
+    );
+    bot.say(3, OWNER, &json!({"caption": "a photo", "from": null}));
+    bot.push(json!({"update_id": 4, "poll": {}}));
+    assert_eq!(
+        mail(&hub, 2, "from agent text_preview"),
+        ["source:phone lead /status now", "source:phone lead a photo"]
+    );
+    let facts = |id: &String| {
+        let origin = &hub.json(&format!("show {id}"))["envelope"]["ext"]["origin"];
+        json!([origin["message_id"], origin["is_command"]])
+    };
+    assert_eq!(
+        mail(&hub, 2, "id").iter().map(facts).collect::<Vec<_>>(),
+        [json!([1002, true]), json!([1003, false])]
+    );
+    assert_has(&bot.sent(1)[0]["text"], "id is 55");
+
+    bot.say(5, 55, &json!({"text": "please"}));
+    bot.say(6, 56, &json!({"text": "and me"}));
+    assert_eq!(bot.sent(2).iter().map(|sent| &sent["chat_id"]).collect::<Vec<_>>(), [55, 56]);
+    assert_eq!(hub.rows("events").len(), 2);
+    hub.request("POST /hooks/phone", &[], b"{}").assert_refused(404, "not found");
+}
+
+#[test]
+fn the_sample_update_is_forwarded() {
+    let Some(update) = sample("telegram.message.text") else { return };
+    let update: Value = serde_json::from_slice(&update).unwrap();
+    let (bot, hub) = Bot::start(update["message"]["chat"]["id"].as_i64().unwrap());
+    bot.push(update.clone());
+    assert_eq!(mail(&hub, 1, "text_preview"), [fields(&update["message"], "text")]);
+}
+
+#[test]
+fn an_update_arrives_once_after_a_crash_and_when_ids_start_again() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.state().ignores_offsets = true;
+    bot.say(900, OWNER, &json!({"text": "one"}));
+    mail(&hub, 1, "id");
+    hub.kill();
+    bot.state().ignores_offsets = false;
+    bot.say(901, OWNER, &json!({"text": "two"}));
+    hub.serve();
+    bot.await_confirmed();
+    eventually("a poll with no offset", || bot.mock.seen("POST").pop().unwrap().json()["offset"].is_null());
+    bot.say(5, OWNER, &json!({"text": "three"}));
+    assert_eq!(mail(&hub, 3, "text_preview"), ["one", "two", "three"]);
+}
+
+#[test]
+fn only_the_named_agent_writes_to_the_chat_in_plain_parts() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.say(1, OWNER, &json!({"text": "report"}));
+    let id = mail(&hub, 1, "id").remove(0);
+    for line in
+        ["send source:phone hi", "send source:phone hi --as analyst", &format!("reply {id} hi --as analyst")]
+    {
+        hub.error(line, "forbidden");
+    }
+    hub.error("send source:phone hi --as lead --title t", "usage");
+    hub.ok(&format!("reply {id} '*all* <well>'"));
+    assert_eq!(bot.sent(1), [json!({"chat_id": OWNER, "text": "*all* <well>"})]);
+
+    let long = format!("{}\n{}", "a".repeat(3000), "🦀".repeat(3000));
+    hub.ok(&format!("send source:phone '{long}' --as lead"));
+    let parts: Vec<_> = bot.sent(4)[1..].iter().map(|sent| fields(sent, "text")).collect();
+    assert!(parts.concat() == long && parts[0].ends_with('\n'));
+    eventually("four deliveries", || hub.rows("outbox --state delivered").len() == 4);
+
+    hub.kill();
+    hub.ok("send source:phone 'with no daemon' --as lead");
+    assert_eq!(bot.state().sent[4]["text"], "with no daemon");
+}
+
+#[test]
+fn a_409_is_reported_and_a_429_is_waited_out() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.state().has_webhook = true;
+    eventually("the conflict in the log", || hub.log().contains("another program polls it"));
+    bot.state().floods = ["getUpdates", "sendMessage"].into();
+    bot.state().has_webhook = false;
+    eventually("the first 429", || bot.state().floods.len() == 1);
+    bot.say(1, OWNER, &json!({"text": "hello"}));
+    assert_eq!(mail(&hub, 1, "text_preview"), ["hello"]);
+
+    hub.ok("send source:phone one --as lead");
+    hub.ok("send source:phone two --as lead");
+    hub.run("outbox flush");
+    assert_eq!(bot.sent(2).iter().map(|sent| &sent["text"]).collect::<Vec<_>>(), ["one", "two"]);
+    let state = bot.state();
+    assert_eq!((state.floods.len(), state.calls_while_banned), (0, 0));
+    assert!(!hub.log().contains("s3cret"));
+}
+
+#[test]
+fn the_token_is_in_no_log_or_error_and_mail_waits_for_a_good_one() {
+    let (bot, hub) = Bot::start(OWNER);
+    write_secret(&hub, "secret", "1:old-s3cret");
+    let id = hub.id("send source:phone hello --as lead");
+    let await_error = |words: &str| {
+        eventually(words, || hub.log().contains(words) && hub.ok(&format!("why {id}")).contains(words));
+        let shown =
+            [hub.log(), hub.ok(&format!("why {id}")), hub.ok("--json outbox"), hub.ok("--json source list")];
+        assert!(!shown.concat().contains("s3cret"), "{shown:?}");
+    };
+    await_error("the token is not valid");
+    let closed = format!("http://127.0.0.1:{}", tailpost_tailnet::sim::free_port().unwrap());
+    hub.reconfigure(|config| config["sources"]["phone"]["server"] = closed.into());
+    await_error("connect_failed");
+
+    let both = json!([hub.home.join("secret"), write_secret(&hub, "new", SECRET)]);
+    hub.reconfigure(|config| config["sources"]["phone"]["secret_file"] = both);
+    assert_eq!(bot.sent(1)[0]["text"], "hello");
+}
