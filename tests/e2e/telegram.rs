@@ -233,3 +233,14 @@ fn the_token_is_in_no_log_or_error_and_mail_waits_for_a_good_one() {
     hub.reconfigure(|config| config["sources"]["phone"]["secret_file"] = both);
     assert_eq!(bot.sent(1)[0]["text"], "hello");
 }
+
+#[test]
+fn a_bot_that_works_does_not_hide_one_that_does_not() {
+    let (bot, hub) = Bot::start(OWNER);
+    let token = json!({"secret_file": write_secret(&hub, "revoked", "1:revoked")});
+    hub.reconfigure(|config| config["sources"]["other"] = merged(config["sources"]["phone"].clone(), &token));
+    eventually("the fault in the log", || hub.log().contains("source:other"));
+    bot.say(1, OWNER, &json!({"text": "hello"}));
+    bot.await_confirmed();
+    assert!(!hub.log().contains("recovered"));
+}

@@ -1,5 +1,7 @@
 //! Telegram's Bot API, by long polling. The token is part of each URL, so no URL is ever logged or stored.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,8 +11,8 @@ use tailpost_mailbox::Result;
 use tailpost_mailbox::ingest::Event;
 use tailpost_mailbox::outbox::backoff;
 
-use crate::App;
 use crate::wake::webhook::{client_for, network_code};
+use crate::{App, lock};
 
 const HOLD_SECONDS: u64 = 50;
 
@@ -73,15 +75,16 @@ pub(crate) async fn poll_all(app: App) -> Result<()> {
     };
     let mut changed = app.signals.config.subscribe();
     loop {
-        let polled = bots();
+        let (polled, problems) = (bots(), Mutex::default());
         tokio::select! {
-            _ = join_all(polled.iter().map(|(name, source)| poll(&app, name, source))), if !polled.is_empty() => {}
+            _ = join_all(polled.iter().map(|(name, source)| poll(&app, name, source, &problems))), if !polled.is_empty() => {}
             _ = changed.wait_for(|()| bots() != polled) => app.signals.health.set("telegram", None),
         }
     }
 }
 
-async fn poll(app: &App, name: &str, source: &Source) {
+/// `problems` is shared, so that a bot that works does not hide one that does not.
+async fn poll(app: &App, name: &str, source: &Source, problems: &Mutex<BTreeMap<String, Option<String>>>) {
     let (mut offset, mut failures) = (None, 0);
     loop {
         let mut params = json!({"timeout": HOLD_SECONDS, "allowed_updates": ["message"]});
@@ -90,9 +93,10 @@ async fn poll(app: &App, name: &str, source: &Source) {
             Ok(updates) => store(app, name, source, updates).await.map_err(|error| (error.to_string(), None)),
             Err(setback) => Err((setback.error, setback.wait)),
         };
-        app.signals
-            .health
-            .set("telegram", stored.as_ref().err().map(|(error, _)| format!("source:{name}: {error}")));
+        let problem = stored.as_ref().err().map(|(error, _)| format!("source:{name}: {error}"));
+        lock(problems).insert(name.into(), problem);
+        let all = lock(problems).values().flatten().cloned().reduce(|all, next| format!("{all}; {next}"));
+        app.signals.health.set("telegram", all);
         match stored {
             // Asking past an update discards it, so that happens only once it is on disk. With nothing left to
             // confirm the offset is dropped, because ids start again at random after an idle week.
