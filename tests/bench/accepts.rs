@@ -9,9 +9,14 @@ use tailpost_mailbox::MessageId;
 use crate::TEXT_BYTES;
 use crate::load::{Server, drive, is_http_success};
 use crate::report::Goal::{AtLeast, AtMost};
-use crate::report::{RUNS, compare, in_turn};
+use crate::report::{compare, in_turn};
+use crate::size::runs;
+use crate::store::count;
+use crate::support::http::Wire;
 use crate::support::{Machine, merged};
 use crate::valkey::Valkey;
+
+pub const SENDERS: usize = 64;
 
 /// A daemon, and a peer that writes to it directly.
 pub struct Tailpost {
@@ -26,10 +31,25 @@ impl Tailpost {
         let world = crate::world();
         let config = merged(json!({"max_pending_bytes": 1u64 << 40}), config);
         let (sender, receiver) = (world.node("sender", |_| {}), world.daemon("receiver", &config));
-        let mut envelope =
-            sender.envelope(&receiver, &merged(json!({"text": "x".repeat(TEXT_BYTES)}), extra));
+        let mut pair = Self { sender, receiver, rest: String::new() };
+        pair.shape(extra);
+        pair
+    }
+
+    /// Stores `count` messages with one request.
+    pub fn post(&self, wire: &mut Wire<std::net::TcpStream>, count: usize) {
+        let mut bytes = Vec::new();
+        self.request(count, &mut bytes);
+        wire.send(&bytes);
+        assert!(matches!(wire.receive().unwrap().status, 200 | 202));
+    }
+
+    /// From now on, envelopes have the keys of `extra` on top.
+    pub fn shape(&mut self, extra: &Value) {
+        let text = json!({"text": "x".repeat(TEXT_BYTES)});
+        let mut envelope = self.sender.envelope(&self.receiver, &merged(text, extra));
         envelope.as_object_mut().unwrap().remove("id");
-        Self { rest: format!("\",{}\n", &envelope.to_string()[1..]), sender, receiver }
+        self.rest = format!("\",{}\n", &envelope.to_string()[1..]);
     }
 }
 
@@ -58,25 +78,28 @@ impl Server for Tailpost {
     }
 
     fn stored(&self) -> usize {
-        let store = rusqlite::Connection::open(self.receiver.home.join("state/tailpost.db")).unwrap();
-        store.query_row("SELECT count(*) FROM messages", [], |row| row.get::<_, u32>(0)).unwrap() as usize
+        count(&self.receiver, "messages")
     }
+}
+
+/// The rate that other ways in are held against: plain messages to `/msg`.
+pub fn plain_rate() -> f64 {
+    drive(&Tailpost::start(&json!({}), &json!({})), SENDERS, 1).per_second
 }
 
 pub fn run() {
     let tailpost = || Tailpost::start(&json!({}), &json!({}));
     let rate = |server: &dyn Server, senders, count| drive(server, senders, count).per_second;
 
-    let [ours, valkey] =
-        in_turn(RUNS, [&mut || rate(&tailpost(), 64, 1), &mut || rate(&Valkey::start(), 64, 1)]);
+    let [ours, valkey] = in_turn(runs(), [&mut plain_rate, &mut || rate(&Valkey::start(), SENDERS, 1)]);
     compare("/msg, 64 senders, a second", ours, ("Valkey", valkey), AtLeast(0.8));
 
     let [ours, valkey] =
-        in_turn(RUNS, [&mut || rate(&tailpost(), 4, 1000), &mut || rate(&Valkey::start(), 4, 1000)]);
+        in_turn(runs(), [&mut || rate(&tailpost(), 4, 1000), &mut || rate(&Valkey::start(), 4, 1000)]);
     compare("/v1/batch, 4 senders, a second", ours, ("Valkey, pipelined", valkey), AtLeast(1.3));
 
     let p50 = |server: &dyn Server| drive(server, 1, 1).p50_millis;
-    let [ours, valkey] = in_turn(RUNS, [&mut || p50(&tailpost()), &mut || p50(&Valkey::start())]);
+    let [ours, valkey] = in_turn(runs(), [&mut || p50(&tailpost()), &mut || p50(&Valkey::start())]);
     compare("/msg, 1 sender, p50 ms", ours, ("Valkey", valkey), AtMost(1.5));
     compare("/msg, 1 sender, a second", 1000.0 / ours, ("Valkey", 1000.0 / valkey), AtLeast(0.67));
 }

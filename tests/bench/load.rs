@@ -6,10 +6,14 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::report::{median, millis};
+use crate::size::sized;
 
 /// Long enough for a new store's files to reach their working size.
-const WARM_UP: Duration = Duration::from_millis(400);
-const LENGTH: Duration = Duration::from_millis(1500);
+pub const WARM_UP: Duration = Duration::from_millis(400);
+
+pub fn length() -> Duration {
+    Duration::from_millis(sized(1500, 300))
+}
 
 /// A server under test, and its protocol.
 pub trait Server {
@@ -23,6 +27,7 @@ pub trait Server {
 }
 
 pub struct Figures {
+    pub accepted: usize,
     pub per_second: f64,
     pub p50_millis: f64,
 }
@@ -30,7 +35,7 @@ pub struct Figures {
 /// Keeps `senders` connections busy, each with one request of `count` messages at a time.
 pub fn drive(server: &dyn Server, senders: usize, count: usize) -> Figures {
     drive_for(WARM_UP, server, 4, 100);
-    drive_for(LENGTH, server, senders, count)
+    drive_for(length(), server, senders, count)
 }
 
 pub fn drive_for(length: Duration, server: &dyn Server, senders: usize, count: usize) -> Figures {
@@ -58,10 +63,11 @@ pub fn drive_for(length: Duration, server: &dyn Server, senders: usize, count: u
     let times = runtime.block_on(futures_util::future::join_all(streams.into_iter().map(sender))).concat();
     let (elapsed, accepted) = (started.elapsed(), times.len() * count);
     assert_eq!(server.stored() - before, accepted, "what was stored is not what was accepted");
-    Figures {
-        per_second: f64::from(u32::try_from(accepted).unwrap()) / elapsed.as_secs_f64(),
-        p50_millis: median(times),
-    }
+    Figures { accepted, per_second: per_second(accepted, elapsed), p50_millis: median(times) }
+}
+
+pub fn per_second(count: usize, time: Duration) -> f64 {
+    f64::from(u32::try_from(count).unwrap()) / time.as_secs_f64()
 }
 
 /// Whether `bytes` is one whole HTTP response, which must be a success.

@@ -1,6 +1,7 @@
 //! `cargo bench --bench speed [NAME...]`: tailpost beside other programs, on one disk, in one run.
 //!
 //! Only ratios carry over from one machine to another. docs/performance.md gives the method.
+//! With `TAILPOST_BENCH_QUICK=1` it checks that the measures work, and its figures mean nothing.
 
 // The tests use the parts of this that the benchmark does not.
 #[expect(dead_code)]
@@ -9,8 +10,19 @@ mod support;
 
 mod accepts;
 mod backlog;
+mod curl;
+mod events;
+mod fanout;
+mod files;
+mod idle;
+mod latency;
 mod load;
+mod process;
 mod report;
+mod requests;
+mod scale;
+mod size;
+mod store;
 mod valkey;
 
 use support::World;
@@ -18,7 +30,17 @@ use support::World;
 /// Every message's text is this long.
 const TEXT_BYTES: usize = 256;
 
-const MEASURES: &[(&str, fn())] = &[("accepts", accepts::run), ("backlog", backlog::run)];
+const MEASURES: &[(&str, fn())] = &[
+    ("accepts", accepts::run),
+    ("backlog", backlog::run),
+    ("requests", requests::run),
+    ("files", files::run),
+    ("scale", scale::run),
+    ("latency", latency::run),
+    ("idle", idle::run),
+    ("fanout", fanout::run),
+    ("events", events::run),
+];
 
 /// A world on the project's own disk, since the system's temporary folder may be in memory.
 fn world() -> World {
@@ -35,6 +57,6 @@ fn main() {
         MEASURES.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|c| c == name))
     {
         report::heading(name);
-        run();
+        report::line(&format!("  ({:.0} s)", report::timed(run) / 1000.0));
     }
 }

@@ -3,9 +3,6 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-/// How often each measure is taken.
-pub const RUNS: usize = 3;
-
 pub fn median(mut values: Vec<f64>) -> f64 {
     percentile(&mut values, 50)
 }
@@ -21,9 +18,14 @@ pub fn millis(time: Duration) -> f64 {
 
 /// The milliseconds that `work` takes.
 pub fn timed<T>(work: impl FnOnce() -> T) -> f64 {
+    timed_with(work).0
+}
+
+/// The milliseconds that `work` takes, and what it gives.
+pub fn timed_with<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let started = Instant::now();
-    work();
-    millis(started.elapsed())
+    let result = work();
+    (millis(started.elapsed()), result)
 }
 
 /// Runs the rivals in turn, so that a slow spell of the disk falls on all, and gives each one's median.
@@ -57,7 +59,7 @@ pub fn compare(what: &str, ours: f64, other: (&str, f64), goal: Goal) {
     let figure = |value: f64| if value < 100.0 { format!("{value:.3}") } else { format!("{value:.0}") };
     let verdict = if met { "" } else { "  MISSED" };
     line(&format!(
-        "  {what:<38}{:>9}  {name:<18}{:>9}  {ratio:>6.2}x (goal {sign} {bound}){verdict}",
+        "  {what:<44}{:>9}  {name:<18}{:>9}  {ratio:>6.2}x (goal {sign} {bound}){verdict}",
         figure(ours),
         figure(theirs)
     ));
