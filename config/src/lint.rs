@@ -13,7 +13,12 @@ pub struct Warning {
 
 pub fn warnings(config: &Config) -> Vec<Warning> {
     let mut found = Vec::new();
-    let mut warn = |code, message: String, fix: String| found.push(Warning { code, message, fix });
+    let mut warn = |code, message: String, fix: String| {
+        let warning = Warning { code, message, fix };
+        if !found.contains(&warning) {
+            found.push(warning);
+        }
+    };
     let peers = &config.wake_policy.peers;
     for (index, (rule, max)) in peers.iter().enumerate() {
         if let Some(earlier) = peers.keys().take(index).find(|earlier| earlier.covers(rule)) {
@@ -89,5 +94,9 @@ mod tests {
     #[test]
     fn a_bare_name_is_flagged_only_where_it_grants() {
         assert_eq!(codes(r#"{"allow": ["a"], "deny": ["b"]}"#), ["owner_not_pinned"]);
+        assert_eq!(
+            codes(r#"{"allow": ["a"], "wake_policy": {"peers": {"a": "now"}}}"#),
+            ["owner_not_pinned"]
+        );
     }
 }

@@ -139,6 +139,12 @@ fn check(config: &Config) -> Result<(), Fault> {
     if matches!(config.wake_adapter, Some(crate::Adapter::Codex(_) | crate::Adapter::Claude(_))) {
         return Err(Fault::at(&["wake_adapter"], "a bridge belongs to one agent; put it under agents.NAME"));
     }
+    for (key, name) in [("default_agent", &config.default_agent), ("self_agent", &config.self_agent)] {
+        let Some(name) = name.as_ref().filter(|name| !config.agents.contains_key(*name)) else { continue };
+        if let Some(meant) = config.agents.keys().find(|it| it.as_str().eq_ignore_ascii_case(name.as_str())) {
+            return Err(Fault::at(&[key], format!("agent names keep their case; did you mean '{meant}'?")));
+        }
+    }
     for (name, source) in &config.sources {
         let bad_name = (!crate::source::is_source_name(name))
             .then_some("a source's name is 1 to 40 of a-z, 0-9, '-' and '_'");

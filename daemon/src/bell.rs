@@ -1,6 +1,6 @@
 //! Waiting for the store to change, without polling it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 use tailpost_mailbox::home::Bell;
@@ -11,6 +11,9 @@ use crate::App;
 
 /// How often a waiter looks anyway, for file systems that report nothing.
 pub(crate) const BACKSTOP: Duration = Duration::from_secs(5);
+
+/// Closing a file watch delays a process's exit by about 8 ms, so a wait shorter than this polls instead.
+const SHORT_WAIT: Duration = Duration::from_millis(25);
 
 /// Kept alive for its callback. `None` if the system would not give us one.
 pub(crate) struct Watcher(Option<RecommendedWatcher>);
@@ -37,12 +40,15 @@ impl App {
 
     /// Waits until `found` gives something. Safe to drop.
     pub(crate) async fn until<T>(&self, mut found: impl FnMut(&Db<'_>) -> Result<Option<T>>) -> Result<T> {
-        let mut changes = None;
+        let (mut changes, began) = (None, Instant::now());
         loop {
             if let Some(value) = self.read(&mut found)? {
                 return Ok(value);
             }
             match &mut changes {
+                None if self.watcher.get().is_none() && began.elapsed() < SHORT_WAIT => {
+                    tokio::time::sleep(Duration::from_micros(500)).await;
+                }
                 None => changes = Some(self.changes()),
                 Some(changes) => changes.next().await,
             }

@@ -26,6 +26,7 @@ const COMMANDS: &[(&str, Check)] = &[
     ("request list --limit 100", is_full_page),
     ("show ID", names_it),
     ("why ID", names_it),
+    ("status", |status, _| status["pending"].is_array()),
     ("claim --agent a", |claim, _| claim["token"].is_string()),
 ];
 
