@@ -13,6 +13,7 @@ pub(crate) enum SecretError {
     #[error("unreadable")]
     Unreadable,
     #[error("not_private")]
+    #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has file modes"))]
     NotPrivate,
     #[error("empty")]
     Empty,
