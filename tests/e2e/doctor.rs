@@ -80,7 +80,7 @@ fn it_finds_what_is_wrong_with_the_config() {
             "route_to_nobody",
             json!({"routes": [{"id": "all", "expr": "true", "action": {"to": ["@nobody"]}}]}),
         ),
-        ("source_secret", json!({"sources": {"forge": {"type": "gitea", "secret_file": "absent"}}})),
+        ("source_secret", json!({"sources": {"forge": {"type": "generic", "secret_file": "absent"}}})),
         ("bad_config", json!({"alow": []})),
         ("bad_config", json!({"default_agent": "Codex", "agents": {"codex": {}}})),
     ] {
