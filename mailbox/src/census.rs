@@ -1,4 +1,4 @@
-//! Counts for `status`, `doctor` and `/metrics`. None of them reads more as the inbox grows.
+//! Counts for `status`, `doctor` and `/metrics`. They read what is open or has failed, never all the mail.
 
 use serde::Serialize;
 
