@@ -30,7 +30,9 @@ fn the_references_are_current() {
 fn every_link_leads_to_a_file() {
     for (path, text) in pages() {
         let targets = text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next());
-        for target in targets.filter(|target| target.ends_with(".md") && !target.contains("://")) {
+        for target in targets.filter(|target| {
+            Path::new(target).extension().is_some_and(|it| it == "md") && !target.contains("://")
+        }) {
             assert!(path.with_file_name(target).exists(), "{} links to {target}", path.display());
         }
     }
