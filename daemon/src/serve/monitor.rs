@@ -50,6 +50,7 @@ async fn listen(server: &Server, rung: &Notify) {
 async fn refresh(server: &Server, me: &watch::Sender<Option<Me>>, rung: &Notify) -> Result<()> {
     let signals = &server.app.signals;
     let mut reachable: Option<HashMap<NodeId, Vec<IpAddr>>> = None;
+    let mut is_first_look = true;
     loop {
         let started = Instant::now();
         let netmap = server.app.netmap().await;
@@ -64,9 +65,12 @@ async fn refresh(server: &Server, me: &watch::Sender<Option<Me>>, rung: &Notify)
                     .iter()
                     .filter(|(id, ips)| before.get(id) != Some(ips))
                     .for_each(|(id, _)| drop(signals.returned.send(Some(id.clone())))),
+                // Nothing has returned at a start, and the news would make every courier stop and wait.
+                None if is_first_look => {}
                 None => drop(signals.returned.send(None)),
             }
         }
+        is_first_look = false;
         // On a large and busy tailnet, status must not take up more than a sliver of tailscaled's time.
         sleep((started.elapsed() * 10).min(Duration::from_secs(1))).await;
         let _ = timeout(if reachable.is_some() { WHILE_QUIET } else { WHILE_DOWN }, rung.notified()).await;
