@@ -219,7 +219,7 @@ fn a_claimed_request_is_not_running_and_its_outcome_is_its_response() {
     let world = World::new();
     let laptop = world.daemon("laptop", &json!({}));
     let server = world.daemon("server", &json!({"agents": {"a": {}}}));
-    let overdue = laptop.id("request send server/a overdue --timeout-seconds 1");
+    let overdue = laptop.id("request send server/a overdue --timeout-seconds 3");
     server.ok(&format!("reply {} answered", laptop.id("request send server/a finished")));
     let status =
         |id: &str| server.json(&format!("request status {id} --direction incoming"))["state"].clone();

@@ -178,7 +178,7 @@ fn a_request_to_an_offline_peer_queues_and_may_never_run() {
     let world = World::new();
     let (laptop, server) = (world.daemon("laptop", &wakeable("claude")), world.daemon("server", &json!({})));
     world.net.update("server", |node| node.online = false);
-    let hasty = laptop.id("request send server hasty --timeout-seconds 1 --notify");
+    let hasty = laptop.id("request send server hasty --timeout-seconds 3 --notify");
     let patient = laptop.json("request send server patient");
     assert_holds(&patient, &json!({"state": "queued", "submission": "prepared"}));
     laptop.error(&format!("request wait {hasty}"), "never_ran");
