@@ -150,7 +150,7 @@ impl Home {
 pub(crate) fn room_left(free: u64, adding: u64, reserve: u64) -> Result<u64> {
     free.checked_sub(adding).filter(|left| *left >= reserve).ok_or_else(|| {
         crate::error::disk_full(format!(
-            "the disk is nearly full (min_free_bytes keeps {reserve} bytes free)"
+            "the disk is full, but for the {reserve} bytes that min_free_bytes keeps free"
         ))
     })
 }
