@@ -110,7 +110,10 @@ fn envelope(config: &Config, route: &Route, agent: Option<String>, draft: &Draft
             .then_some(Transport::Pull),
         uploads: None,
     });
+    // A deadline counts from `ts`, which has no fraction. Rounding down would cut the time allowed.
+    let ts = (now + Duration::from_millis(if request.is_some() { 999 } else { 0 })).whole_seconds();
     Envelope {
+        ts,
         kind: Some(
             draft.kind.as_deref().unwrap_or(if request.is_some() { "request" } else { "text" }).into(),
         ),
