@@ -97,7 +97,7 @@ fn reword(message: &str) -> String {
     let kind = match message {
         _ if message.starts_with("unknown field") => "key",
         _ if message.starts_with("unknown variant") => "value",
-        _ => return message.into(),
+        _ => return in_plain_words(message),
     };
     let mut quoted = message.split('`').skip(1).step_by(2);
     let typed = quoted.next().unwrap_or_default();
@@ -108,6 +108,22 @@ fn reword(message: &str) -> String {
         (_, None) => format!("use one of {}", text::list(quoted)),
     };
     format!("unknown {kind} '{typed}'; {advice}")
+}
+
+/// serde says what it expected by the name of the Rust type.
+fn in_plain_words(message: &str) -> String {
+    let Some((found, expected)) = message.rsplit_once(", expected ") else { return message.into() };
+    let expected = match expected {
+        "u32" | "u64" | "usize" => "a whole number from 0",
+        "i64" => "a whole number",
+        "f64" => "a number",
+        "a nonzero u16" => "a port, from 1 to 65535",
+        "a nonzero u32" => "a whole number from 1",
+        "a sequence" => "a list",
+        _ if expected == "a map" || expected.contains("struct ") || expected.contains("enum ") => "an object",
+        _ => expected,
+    };
+    format!("{found}, expected {expected}")
 }
 
 /// What the types cannot say.
@@ -247,6 +263,8 @@ mod tests {
         assert!(error(r#"{"wake_policy": {"peers": {"a": "now", "A": "none"}}}"#).contains("given twice"));
         assert!(error(r#"{"wake_adapter": {"type": "exec", "args": []}}"#).contains("did you mean 'argv'?"));
         assert!(error(r#"{"hook_timeout_s": -1}"#).contains("must be between"));
+        assert!(error(r#"{"wake_rate": "6"}"#).ends_with("expected a whole number from 0"));
+        assert!(error(r#"{"wake_policy": "now"}"#).ends_with("expected an object"));
         assert!(error(" ").contains("empty"));
     }
 }
