@@ -26,9 +26,8 @@ impl Db<'_> {
             )
         };
         let open = |direction| {
-            count(&format!(
-                "requests INDEXED BY requests_due WHERE due_at IS NOT NULL AND direction = '{direction}'"
-            ))
+            let sql = "SELECT count FROM open_requests WHERE direction = ?1";
+            self.one(sql, [direction], |row| row.count(0)).map(Option::unwrap_or_default)
         };
         let ready = "CROSS JOIN lanes l ON l.id = m.lane WHERE l.state = 'ready'";
         Ok(Census {

@@ -213,9 +213,7 @@ impl Db<'_> {
 
     /// The lines that have something queued.
     pub fn busy_lines(&self) -> Result<Vec<Line>> {
-        self.lines_where(
-            "EXISTS (SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = l.id AND state = 'queued')",
-        )
+        self.lines_where("l.queued > 0")
     }
 
     pub(crate) fn lines_where(&self, condition: &str) -> Result<Vec<Line>> {
@@ -245,7 +243,7 @@ impl Db<'_> {
 
     /// How many entries wait in a line.
     pub fn queued_in(&self, line: LineId) -> Result<u64> {
-        let sql = "SELECT count(*) FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued'";
+        let sql = "SELECT queued FROM lines WHERE id = ?1";
         Ok(self.one(sql, [line.0], |row| row.count(0))?.unwrap_or(0))
     }
 

@@ -80,7 +80,7 @@ impl Tx<'_> {
         expires_at: Option<Time>,
         now: Time,
     ) -> Result<i64> {
-        self.kick(Some(line))?;
+        self.effects.outbox = true;
         self.run(
             "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope) VALUES (?1, ?2, 'queued', ?3, ?4, ?5)",
             params![id, line.0, now.millis(), expires_at.map(Time::millis), json],
