@@ -73,6 +73,8 @@ impl Store {
             // The log is recycled at 16 MiB. By then `checkpoint` has usually done most of the copying.
             connection
                 .execute_batch("PRAGMA wal_autocheckpoint = 4096; PRAGMA journal_size_limit = 67108864")?;
+            // A killed daemon may have left a commit unsynced, and a repeat of it is confirmed with no new one.
+            home::private().open(home.database().with_extension("db-wal"))?.sync_data()?;
         }
         let bell = home::private().open(home.bell(role))?;
         Ok(Self { connection, home: home.clone(), gate, bell })
