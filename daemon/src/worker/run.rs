@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
 use tailpost_config::Time;
 use tailpost_mailbox::home::{make_dir, private};
@@ -46,16 +47,29 @@ pub(super) async fn run(
         let has_exited = !matches!(run.status, RunStatus::NotStarted | RunStatus::Interrupted);
         if shift.complete_on_exit && has_exited && is_ours && message.state != State::Done {
             let by = By::Token(Some(claim.token.clone()));
-            if let Err(error) = async { app.finish_work(id, by, result(app, &folder, &run)?).await }.await {
+            let finish = async || app.finish_work(id, by.clone(), result(app, &folder, &run)?).await;
+            if let Err(error) = once_there_is_room(abort, finish).await {
                 (run.status, run.error) =
                     (RunStatus::Failed, Some(format!("its result could not be stored: {error}")));
             }
         }
-        record(app, &claim, &run).await
+        once_there_is_room(abort, async || record(app, &claim, &run).await).await
     };
     tokio::select! {
         standing = work => standing,
         never = heartbeats => never,
+    }
+}
+
+/// The work has been done, and a full disk is no reason to forget how it ended.
+async fn once_there_is_room<T>(abort: &CancellationToken, store: impl AsyncFn() -> Result<T>) -> Result<T> {
+    loop {
+        match store().await {
+            Err(error) if error.code == Code::DiskFull && !abort.is_cancelled() => {
+                sleep(Duration::from_secs(1)).await
+            }
+            stored => return stored,
+        }
     }
 }
 
@@ -83,7 +97,7 @@ async fn execute(
     run.artifacts = vec![folder.join("stdout"), folder.join("stderr")];
     // The command is running either way, and its end is recorded with the same facts.
     let _ = record(app, claim, run).await;
-    let limit = shift.run_timeout.map_or(std::time::Duration::MAX, |limit| limit.0);
+    let limit = shift.run_timeout.map_or(Duration::MAX, |limit| limit.0);
     match abort.run_until_cancelled(tokio::time::timeout(limit, group.wait())).await {
         Some(Ok(Ok(status))) if status.success() => (RunStatus::Succeeded, None),
         Some(Ok(Ok(status))) => (RunStatus::Failed, Some(status.to_string())),
