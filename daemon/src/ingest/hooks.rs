@@ -10,11 +10,9 @@ use axum::http::{HeaderMap, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use serde_json::json;
 use tailpost_config::{Source, SourceKind};
-use tailpost_mailbox::envelope::one_line;
-use tailpost_mailbox::ingest::Event;
+use tailpost_mailbox::ingest::Delivered;
 use tailpost_mailbox::{Code, Error, Result};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
@@ -148,9 +146,9 @@ impl Hooks {
                 || proof
                     .as_ref()
                     .is_some_and(|proof| secrets.iter().any(|secret| is_genuine(kind, secret, proof, &body)));
-            is_authentic.then(|| parse(&source_name, kind, &event_name, &body)).transpose()
+            is_authentic.then(|| Delivered::parse(&source_name, kind, &event_name, &body)).transpose()
         };
-        let (key, event, payload) =
+        let Delivered { key, event, payload } =
             if is_large { blocking(examine).await } else { examine() }?.ok_or_else(unauthorized)?;
         let (id, duplicate) =
             app.change(move |tx, config, now| tx.receive_event(config, &key, &event, &payload, now)).await?;
@@ -193,32 +191,4 @@ impl Hooks {
         }
         Ok(spool)
     }
-}
-
-/// Gives the key that a redelivery would share, the event, and its payload.
-fn parse(source: &str, kind: SourceKind, event_name: &str, body: &[u8]) -> Result<(String, Event, String)> {
-    let not_json = |why: &dyn std::fmt::Display| {
-        Code::BadEnvelope
-            .because(format!("the body is not JSON ({why}); set the content type to application/json"))
-    };
-    let text = str::from_utf8(body).map_err(|why| not_json(&why))?;
-    let payload: Value = serde_json::from_str(text).map_err(|why| not_json(&why))?;
-    let own_key = match kind {
-        SourceKind::Cairn => payload["event_id"].as_str(),
-        SourceKind::Generic => {
-            let key = payload["key"].as_str().filter(|key| !key.trim().is_empty() && key.len() <= 256);
-            Some(key.ok_or_else(|| {
-                Code::BadEnvelope.because("the body needs a key: 1 to 256 bytes of text that name this event")
-            })?)
-        }
-        // A forge's delivery id is unsigned, and Gitea gives a replay a new one.
-        _ => None,
-    };
-    let key = own_key.map_or_else(|| data_encoding::HEXLOWER.encode(&Sha256::digest(body)), Into::into);
-    let event = Event::of(source, kind, event_name, &payload);
-    Ok((
-        key,
-        event,
-        if kind == SourceKind::Generic { payload["payload"].to_string() } else { one_line(text) },
-    ))
 }

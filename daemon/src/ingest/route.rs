@@ -37,12 +37,6 @@ pub struct Routed {
     pub action: Action,
 }
 
-/// The event with its payload, as rules see it.
-fn event_json(event: &Event, payload: &str) -> String {
-    let object = json!(event).to_string();
-    format!("{},\"payload\":{payload}}}", &object[..object.len() - 1])
-}
-
 /// A config, compiled, with the addresses that have been looked up under it.
 pub(crate) struct Switchboard {
     app: App,
@@ -75,7 +69,7 @@ impl Switchboard {
         payload: &str,
         released: bool,
     ) -> Result<Routed> {
-        let (rules, json) = (self.rules.clone(), event_json(event, payload));
+        let (rules, json) = (self.rules.clone(), event.with_payload(payload));
         // An owner's expression can take any time, and must not hold up the mail.
         let trace = blocking(move || Ok(rules.trace(&json))).await?;
         let last = trace.last().filter(|last| last.matched || last.error.is_some());

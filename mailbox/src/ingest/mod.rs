@@ -1,9 +1,11 @@
 //! Events from outside: stored before they are answered, and routed exactly once.
 
+mod delivered;
 mod normalise;
 
 use std::sync::Arc;
 
+pub use delivered::Delivered;
 pub use normalise::Event;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};

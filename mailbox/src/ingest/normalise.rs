@@ -58,6 +58,12 @@ impl Event {
         Self { source: source.into(), ..event }
     }
 
+    /// The JSON that rules see.
+    pub fn with_payload(&self, payload: &str) -> String {
+        let object = serde_json::to_string(self).expect("an event has only string keys");
+        format!("{},\"payload\":{payload}}}", &object[..object.len() - 1])
+    }
+
     /// Why it must wait for a person, if it must.
     pub fn doubt(&self, source: &Source) -> Option<String> {
         let is_author = |login: &String| login == "*" || login.eq_ignore_ascii_case(&self.author);

@@ -1,0 +1,49 @@
+//! A webhook's body, once it is known to be authentic.
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tailpost_config::SourceKind;
+
+use super::Event;
+use crate::envelope::one_line;
+use crate::{Code, Result};
+
+pub struct Delivered {
+    /// What a redelivery would share.
+    pub key: String,
+    pub event: Event,
+    pub payload: String,
+}
+
+impl Delivered {
+    /// `name` is a forge's event header.
+    pub fn parse(source: &str, kind: SourceKind, name: &str, body: &[u8]) -> Result<Self> {
+        let not_json = |why: &dyn std::fmt::Display| {
+            Code::BadEnvelope
+                .because(format!("the body is not JSON ({why}); set the content type to application/json"))
+        };
+        let text = str::from_utf8(body).map_err(|why| not_json(&why))?;
+        let payload: Value = serde_json::from_str(text).map_err(|why| not_json(&why))?;
+        let own_key = match kind {
+            SourceKind::Cairn => payload["event_id"].as_str(),
+            SourceKind::Generic => {
+                let key = payload["key"].as_str().filter(|key| !key.trim().is_empty() && key.len() <= 256);
+                Some(key.ok_or_else(|| {
+                    Code::BadEnvelope
+                        .because("the body needs a key: 1 to 256 bytes of text that name this event")
+                })?)
+            }
+            // A forge's delivery id is unsigned, and Gitea gives a replay a new one.
+            _ => None,
+        };
+        Ok(Self {
+            key: own_key.map_or_else(|| data_encoding::HEXLOWER.encode(&Sha256::digest(body)), Into::into),
+            event: Event::of(source, kind, name, &payload),
+            payload: if kind == SourceKind::Generic {
+                payload["payload"].to_string()
+            } else {
+                one_line(text)
+            },
+        })
+    }
+}
