@@ -1,6 +1,8 @@
 //! Black-box tests: the real binary, real sockets, and a simulated tailnet.
 #![cfg(unix)]
 
+// The benchmark and the fault tests use the parts of this that these do not.
+#[expect(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -1,5 +1,6 @@
 //! One machine: its home, its daemon, and commands run on it.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
@@ -16,6 +17,8 @@ use super::{World, eventually, merged, until};
 pub struct Machine {
     pub name: String,
     pub home: PathBuf,
+    /// Further variables for every command.
+    pub environment: Vec<(&'static str, OsString)>,
     // Declared before `world`, so that it is killed before its folder goes.
     daemon: Mutex<Option<Running>>,
     pub world: World,
@@ -80,7 +83,13 @@ impl Machine {
     pub(super) fn new(world: &World, name: &str) -> Self {
         let home = world.path(name);
         std::fs::create_dir_all(&home).unwrap();
-        Self { name: name.into(), home, daemon: Mutex::default(), world: world.clone() }
+        Self {
+            name: name.into(),
+            home,
+            environment: Vec::new(),
+            daemon: Mutex::default(),
+            world: world.clone(),
+        }
     }
 
     pub fn start_tailscale(&self) {
@@ -107,11 +116,21 @@ impl Machine {
 
     /// The binary with `line`, split as a shell would, and nothing of this machine's environment but PATH.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tailpost"));
+        let mut command =
+            Command::new(std::env::var_os("TAILPOST").unwrap_or(env!("CARGO_BIN_EXE_tailpost").into()));
         command.args(shlex::split(line).unwrap()).env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         command.env("TAILPOST_HOME", &self.home).env("HOME", self.world.path("")).env("TZ", "UTC");
         command.current_dir(self.world.path("")).stdin(Stdio::null()).stdout(Stdio::piped());
+        command.envs(self.environment.iter().cloned());
         command
+    }
+
+    /// Makes `wrapper`, such as `strace`, run [`Self::command`].
+    pub fn wrap(&self, wrapper: &mut Command, line: &str) {
+        let plain = self.command(line);
+        wrapper.arg(plain.get_program()).args(plain.get_args()).current_dir(self.world.path(""));
+        wrapper.env_clear().envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        wrapper.stdin(Stdio::null()).stdout(Stdio::piped());
     }
 
     pub fn spawn(&self, line: &str) -> Running {
@@ -204,6 +223,13 @@ impl Machine {
 
     pub fn with_daemon<T>(&self, look: impl FnOnce(&mut Running) -> T) -> T {
         look(self.daemon.lock().unwrap().as_mut().unwrap())
+    }
+
+    /// How many files and sockets the daemon has open, on Linux.
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.with_daemon(|daemon| daemon.child.id())))
+            .unwrap()
+            .count()
     }
 
     /// `kill -9`.

@@ -1,5 +1,6 @@
 //! Real daemons and commands on a simulated tailnet, for the tests and the benchmark.
 
+pub mod crowd;
 pub mod http;
 mod machine;
 

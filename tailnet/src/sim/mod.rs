@@ -49,6 +49,8 @@ pub enum Link {
     Blocked,
     /// A POST arrives, and the connection breaks in place of its reply.
     LosesReplies,
+    /// Each connection breaks once it has carried this many bytes, in both directions together.
+    BreaksAfter(usize),
 }
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -60,12 +60,20 @@ impl Tailscaled {
             tokio::io::split(TokioIo::new(caller.await.map_err(io::Error::other)?));
         let (mut from_peer, mut to_peer) = peer.into_split();
         let link = || self.net.state().link(&self.key, &to);
-        let posted = AtomicBool::new(false);
+        let (posted, carried) = (AtomicBool::new(false), AtomicUsize::new(0));
+        let passing = |size: usize| match (carried.fetch_add(size, Ordering::Relaxed), link()) {
+            (before, Link::BreaksAfter(most)) => size.min(most.saturating_sub(before)),
+            _ => size,
+        };
         let outward = async {
             let mut buffer = vec![0; 1 << 16];
             while let size @ 1.. = from_caller.read(&mut buffer).await? {
                 posted.fetch_or(buffer.starts_with(b"POST"), Ordering::Relaxed);
-                to_peer.write_all(&buffer[..size]).await?;
+                let passed = passing(size);
+                to_peer.write_all(&buffer[..passed]).await?;
+                if passed < size {
+                    break;
+                }
             }
             io::Result::Ok(())
         };
@@ -75,7 +83,11 @@ impl Tailscaled {
                 if link() == Link::LosesReplies && posted.load(Ordering::Relaxed) {
                     break;
                 }
-                to_caller.write_all(&buffer[..size]).await?;
+                let passed = passing(size);
+                to_caller.write_all(&buffer[..passed]).await?;
+                if passed < size {
+                    break;
+                }
             }
             io::Result::Ok(())
         };

@@ -1,0 +1,81 @@
+//! What each machine says that it has, and what its adapter and its worker logged.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::site::{Host, Site};
+
+/// By the machine's first name.
+pub struct Evidence(pub BTreeMap<String, Found>);
+
+pub struct Found {
+    pub inbox: Vec<Value>,
+    pub outbox: HashMap<String, Value>,
+    /// Incoming and outgoing.
+    pub requests: HashMap<String, Value>,
+    /// Where `fetch` put the file of a message, or of a request's result. `None` if it failed.
+    pub files: HashMap<String, Option<PathBuf>>,
+    pub woken: Vec<String>,
+    pub runs: Vec<String>,
+}
+
+pub fn id(row: &Value) -> &str {
+    row["id"].as_str().unwrap()
+}
+
+impl Found {
+    fn at(host: &Host) -> Self {
+        let machine = &host.machine;
+        let by_id = |line| machine.rows(line).into_iter().map(|row| (id(&row).into(), row)).collect();
+        let (inbox, requests): (_, HashMap<_, _>) =
+            (machine.rows("inbox"), by_id("request list --limit 1000000"));
+        let fetch = |own: &Value| {
+            let fetched = machine.run(&format!("--json fetch {}", own["id"])).stdout;
+            Some(serde_json::from_str::<Value>(&fetched).ok()?[0]["path"].as_str()?.into())
+        };
+        let of_messages =
+            inbox.iter().filter(|row| row["files"] != 0).map(|row| (id(row).into(), fetch(row)));
+        let of_results = (requests.values())
+            .filter(|view| view["direction"] == "outgoing" && view["response"]["fetch"].is_array())
+            .map(|view| (id(view).into(), fetch(&view["response"])));
+        let log = |ending| machine.lines(host.beside(ending).to_str().unwrap());
+        Self {
+            files: of_messages.chain(of_results).collect(),
+            outbox: by_id("outbox"),
+            woken: log("woken"),
+            runs: log("runs"),
+            inbox,
+            requests,
+        }
+    }
+}
+
+impl Evidence {
+    pub fn gather(site: &Site) -> Self {
+        Self(site.hosts.iter().map(|host| (host.machine.name.clone(), Found::at(host))).collect())
+    }
+
+    /// What is still queued, and the requests that have arrived and have no result.
+    pub fn unfinished(&self) -> Vec<String> {
+        let queued =
+            self.0.values().flat_map(|found| found.outbox.values()).filter(|row| row["state"] == "queued");
+        let received = self.0.values().flat_map(|found| &found.inbox);
+        let open = received.filter(|row| row["tracked_request"] == true && row["outcome"].is_null());
+        queued.chain(open).map(Value::to_string).collect()
+    }
+
+    pub fn summary(&self) -> String {
+        let total = |count: fn(&Found) -> usize| self.0.values().map(count).sum::<usize>();
+        format!(
+            "{} arrived, {} files, {} wakes ({} failed or uncertain), {} runs ({} held, or overdue and unclaimed)",
+            total(|found| found.inbox.len()),
+            total(|found| found.files.len()),
+            total(|found| found.woken.len()),
+            total(|found| found.inbox.iter().filter(|row| row["wake_failed"] == true).count()),
+            total(|found| found.runs.len()),
+            total(|found| found.inbox.iter().filter(|row| row["outcome"]["text"] == "given up").count()),
+        )
+    }
+}

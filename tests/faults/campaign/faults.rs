@@ -1,0 +1,115 @@
+//! The faults, and their schedule. Several are in force at once.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use tailpost_tailnet::sim::Link;
+
+use super::site::{Host, Site};
+
+const AT_ONCE: usize = 4;
+
+/// Undoes a fault. It gives `false` if another fault is in the way.
+type Repair<'a> = Box<dyn Fn() -> bool + 'a>;
+type Fault = for<'a> fn(&'a Site, &'a Host, &mut StdRng) -> Repair<'a>;
+
+const FAULTS: [Fault; 11] = [
+    kill_daemon,
+    kill_daemon,
+    kill_worker,
+    |site, host, random| spoil_links(site, host, random, Link::Blocked),
+    |site, host, random| spoil_links(site, host, random, Link::LosesReplies),
+    |site, host, random| {
+        let link = Link::BreaksAfter(random.random_range(1..4000));
+        spoil_links(site, host, random, link)
+    },
+    stop_tailscaled,
+    rename,
+    jump_clock,
+    fill_disk,
+    half_save_config,
+];
+
+/// Causes `count` faults, each kind in turn, and returns with all of them repaired.
+pub fn cause(site: &Site, mut random: StdRng, count: u64) {
+    let mut repairs: VecDeque<Repair<'_>> = VecDeque::new();
+    let repair_down_to = |repairs: &mut VecDeque<Repair<'_>>, most| {
+        while repairs.len() > most {
+            let oldest = repairs.pop_front().unwrap();
+            repairs.extend((!oldest()).then_some(oldest));
+        }
+    };
+    let mut deck = Vec::new();
+    for _ in 0..count {
+        std::thread::sleep(Duration::from_millis(random.random_range(50..650)));
+        if deck.is_empty() {
+            deck.extend(FAULTS);
+        }
+        let fault = deck.swap_remove(random.random_range(0..deck.len()));
+        repairs.push_back(fault(site, site.hosts.choose(&mut random).unwrap(), &mut random));
+        repair_down_to(&mut repairs, random.random_range(1..=AT_ONCE));
+        site.hosts.iter().for_each(Host::keep_worker);
+    }
+    repair_down_to(&mut repairs, 0);
+}
+
+fn always<'a>(repair: impl Fn() + 'a) -> Repair<'a> {
+    Box::new(move || {
+        repair();
+        true
+    })
+}
+
+fn kill_daemon<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    host.machine.kill();
+    always(|| host.machine.launch(&mut host.machine.command("serve")))
+}
+
+fn kill_worker<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    host.kill_worker();
+    always(|| host.keep_worker())
+}
+
+/// Spoils some of a machine's links, each in one direction or both.
+fn spoil_links<'a>(site: &'a Site, host: &'a Host, random: &mut StdRng, link: Link) -> Repair<'a> {
+    let (net, own) = (&host.machine.world.net, &host.machine.name);
+    let both_ways = |other: &'a Host| [(own, &other.machine.name), (&other.machine.name, own)];
+    let pairs: Vec<_> = site.hosts.iter().flat_map(both_ways).filter(|_| random.random_ratio(2, 3)).collect();
+    let set = move |link| pairs.iter().for_each(|(from, to)| net.set_link(from, to, link));
+    set(link);
+    always(move || set(Link::Open))
+}
+
+fn stop_tailscaled<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    host.machine.world.net.stop(&host.machine.name);
+    always(|| host.machine.start_tailscale())
+}
+
+fn rename<'a>(_: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a> {
+    let name = format!("{}-{}.{}", host.machine.name, random.random::<u32>(), crate::support::SUFFIX);
+    host.machine.world.net.update(&host.machine.name, |node| node.dns_name = name);
+    always(|| {})
+}
+
+fn jump_clock<'a>(_: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a> {
+    host.set_clock(random.random_range(-7200..7200));
+    always(|| host.set_clock(0))
+}
+
+fn fill_disk<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    let home = &host.machine.home;
+    let used = || fs2::total_space(home).unwrap() - fs2::free_space(home).unwrap();
+    crate::support::eventually("the disk to shrink", || host.resize_disk(&used().to_string()));
+    Box::new(|| host.resize_disk("50%"))
+}
+
+/// An editor that writes in place has got part of the way, or has only emptied the file.
+fn half_save_config<'a>(_: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a> {
+    let path = host.machine.home.join("config.json");
+    let length = if random.random() { random.random_range(0..host.config.len()) } else { 0 };
+    let _ = std::fs::write(&path, &host.config[..length]);
+    Box::new(move || std::fs::write(&path, &host.config).is_ok())
+}
