@@ -120,11 +120,12 @@ impl Editor {
 
     /// The config as edited so far.
     pub fn config(&self) -> Result<Config, EditError> {
-        Ok(Config::parse(&self.root.to_string())?)
+        Ok(Config::skim(&self.root.to_string())?)
     }
 
     pub fn finish(self) -> Result<Edited, EditError> {
-        Ok(Edited { config: self.config()?, text: self.root.to_string(), changes: self.changes })
+        let text = self.root.to_string();
+        Ok(Edited { config: Config::parse(&text)?, text, changes: self.changes })
     }
 
     fn property(&self, path: &[&str]) -> Option<CstObjectProp> {

@@ -62,12 +62,21 @@ impl Fault {
 
 impl Config {
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
+        Self::parse_with(text, check_routes)
+    }
+
+    /// Leaves the routes uncompiled, which is most of the work. It is for a text that [`Self::parse`] also sees.
+    pub fn skim(text: &str) -> Result<Self, ConfigError> {
+        Self::parse_with(text, |_| Ok(()))
+    }
+
+    fn parse_with(text: &str, check_more: fn(&Self) -> Result<(), Fault>) -> Result<Self, ConfigError> {
         let root = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &SYNTAX)?.value;
         let Some(root @ Value::Object(_)) = root else {
             let message = "the file is empty or holds no object; for the defaults, write {}".into();
             return Err(ConfigError { line: 1, column: 1, path: String::new(), message });
         };
-        read(&root).map_err(|Fault(path, message)| {
+        read(&root).and_then(|config| check_more(&config).map(|()| config)).map_err(|Fault(path, message)| {
             let before = &text[..offset(&root, &path)];
             let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
             ConfigError { line: before.matches('\n').count() + 1, column, path: path.join("."), message }
@@ -168,10 +177,6 @@ fn check(config: &Config) -> Result<(), Fault> {
             return Err(Fault::at(&["sources", name], fault));
         }
     }
-    if !config.routes.is_empty() {
-        crate::routing::Router::new(&config.routes)
-            .map_err(|(index, why)| Fault::at(&["routes", &index.to_string()], why))?;
-    }
     for (name, agent) in &config.agents {
         if agent
             .excluded_kind_adapter
@@ -192,6 +197,14 @@ fn check(config: &Config) -> Result<(), Fault> {
         if let Some(fault) = agent.wake_adapter.as_ref().and_then(crate::Adapter::fault) {
             return Err(Fault::at(&["agents", name.as_str(), "wake_adapter"], fault));
         }
+    }
+    Ok(())
+}
+
+fn check_routes(config: &Config) -> Result<(), Fault> {
+    if !config.routes.is_empty() {
+        crate::routing::Router::new(&config.routes)
+            .map_err(|(index, why)| Fault::at(&["routes", &index.to_string()], why))?;
     }
     Ok(())
 }

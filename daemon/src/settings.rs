@@ -73,8 +73,10 @@ impl App {
         }
     }
 
+    /// The last good text has been checked in full before.
     pub(crate) fn parse_config(&self, text: &str) -> Result<Config> {
-        Config::parse(text).map_err(|error| {
+        let is_known = self.good_config().is_ok_and(|good| good.as_deref() == Some(text));
+        if is_known { Config::skim(text) } else { Config::parse(text) }.map_err(|error| {
             Code::BadConfig
                 .because(format!("{}, {error}", self.home.config().display()))
                 .hint("correct the file, or go back with `tailpost config rollback --apply`")
@@ -82,8 +84,13 @@ impl App {
         })
     }
 
+    /// The text of the last config that was valid.
+    pub(crate) fn good_config(&self) -> Result<Option<String>> {
+        self.read(|db| db.meta(Meta::GoodConfig))
+    }
+
     fn load(&self, settings: &mut Settings) {
-        let stored = self.read(|db| db.meta::<String>(Meta::GoodConfig));
+        let stored = self.good_config();
         let from_file = self.config_text().and_then(|text| match (text, &stored) {
             (Some(text), _) => {
                 let config = self.parse_config(&text)?;
@@ -102,7 +109,7 @@ impl App {
             )),
         });
         settings.problem = from_file.as_ref().err().cloned();
-        let last_good = || Some(Arc::new(Config::parse(&stored.ok()??).ok()?));
+        let last_good = || Some(Arc::new(Config::skim(&stored.ok()??).ok()?));
         settings.config = from_file.ok().map(Arc::new).or_else(|| settings.config.take()).or_else(last_good);
     }
 }

@@ -7,7 +7,6 @@ use tailpost_config::edit::{EditError, Editor};
 use tailpost_config::lint::{self, Warning};
 use tailpost_config::{Config, Host, Rule, Term};
 use tailpost_mailbox::home::{Keep, Lock, replace_file};
-use tailpost_mailbox::store::Meta;
 use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Node;
 
@@ -132,8 +131,7 @@ impl App {
     /// Restores the last good config if the file is bad, and otherwise undoes the last applied change.
     pub fn rollback_config(&self, apply: bool) -> Result<Plan> {
         let _only_editor = self.home.lock("config")?;
-        let good =
-            self.config_problem().map(|_| self.read(|db| db.meta::<String>(Meta::GoodConfig))).transpose()?;
+        let good = self.config_problem().map(|_| self.good_config()).transpose()?;
         let (text, what) = match good.flatten() {
             Some(text) => (text, "the last valid config, which is still in force"),
             None => match fs_err::read_to_string(self.config_backup()) {
