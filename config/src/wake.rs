@@ -49,9 +49,17 @@ impl<'a> PeerCap<'a> {
     /// For senders that `wake_policy` does not judge: this machine's own.
     pub const UNCAPPED: Self = Self { max: WakeLevel::Now, rule: None };
 
-    /// The first rule that matches, in file order.
     pub fn of(config: &'a Config, peer: &Principal) -> Self {
-        match config.wake_policy.peers.iter().find(|(rule, _)| rule.grants(peer).is_ok()) {
+        Self::at(config, Self::place(config, peer))
+    }
+
+    /// Where the first rule that matches stands, in file order.
+    pub fn place(config: &Config, peer: &Principal) -> Option<usize> {
+        config.wake_policy.peers.keys().position(|rule| rule.grants(peer).is_ok())
+    }
+
+    pub fn at(config: &'a Config, place: Option<usize>) -> Self {
+        match place.and_then(|place| config.wake_policy.peers.get_index(place)) {
             Some((rule, max)) => Self { max: *max, rule: Some(rule) },
             None => Self { max: config.wake_policy.default_max, rule: None },
         }

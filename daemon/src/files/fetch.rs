@@ -15,7 +15,7 @@ use tailpost_mailbox::{Code, Error, Result};
 use url::Url;
 
 use super::partial::{STALL, digest};
-use super::{Partial, blocking, hex, read_from, snapshot_file, upload_file};
+use super::{Partial, blocking, hex, read_from, snapshot_file, sync_folder, upload_file};
 use crate::App;
 use crate::link::Link;
 
@@ -88,6 +88,7 @@ impl App {
             done += file.size;
             progress(done);
         }
+        sync_folder(fetcher.folder.join("files")).await?;
         if let Some(failure) = failure {
             return Err(failure.details(serde_json::json!({"fetched": fetched})));
         }

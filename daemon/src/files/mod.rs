@@ -34,6 +34,10 @@ pub(crate) async fn blocking<T: Send + 'static>(
     crate::serve::joined(tokio::task::spawn_blocking(work).await)?
 }
 
+pub(crate) async fn sync_folder(path: PathBuf) -> Result<()> {
+    blocking(move || Ok(tailpost_mailbox::home::sync_dir(&path)?)).await
+}
+
 pub(crate) async fn read_from(
     path: &Path,
     range: std::ops::Range<u64>,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use fs_err::File;
 use futures_util::{Stream, StreamExt};
 use sha2::{Digest, Sha256};
-use tailpost_mailbox::home::{private, sync_dir};
+use tailpost_mailbox::home::private;
 use tailpost_mailbox::{Code, Result};
 
 use super::{CHUNK, blocking, hex};
@@ -92,13 +92,12 @@ impl Partial {
         self.size == size && hex(self.hasher.clone()) == sha256
     }
 
-    /// Gives the file its name, durably.
+    /// Syncs the file, and gives it its name. The name is durable once the caller has synced the folder.
     pub async fn keep_as(self, path: &Path) -> Result<()> {
         let path = path.to_owned();
         blocking(move || {
             self.file.sync_data()?;
-            fs_err::rename(&self.path, &path)?;
-            Ok(path.parent().map_or(Ok(()), sync_dir)?)
+            Ok(fs_err::rename(&self.path, &path)?)
         })
         .await
     }

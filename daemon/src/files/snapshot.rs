@@ -14,6 +14,8 @@ use super::partial::digest;
 use super::{blocking, hex, snapshot_file};
 use crate::App;
 
+const SYNCS_AT_ONCE: usize = 8;
+
 /// A snapshot that is removed again unless a message has come to refer to it.
 pub(crate) struct Snapshot {
     app: App,
@@ -73,7 +75,7 @@ fn copy_all(home: &Home, config: &Config, snapshot: &str, paths: &[PathBuf]) -> 
     make_dir(&folder)?;
     let given: Vec<_> =
         paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy()).collect();
-    let (mut files, mut total) = (Vec::new(), 0);
+    let (mut files, mut copies, mut total) = (Vec::new(), Vec::new(), 0);
     for (index, (path, name)) in paths.iter().zip(wire_names(given.iter().map(AsRef::as_ref))).enumerate() {
         let source = File::open(path).map_err(|error| Code::BadFile.because(error))?;
         let copy = private().open(snapshot_file(home, snapshot, index))?;
@@ -81,7 +83,7 @@ fn copy_all(home: &Home, config: &Config, snapshot: &str, paths: &[PathBuf]) -> 
         let (size, hasher) = digest(source.take(config.max_fetch_bytes.saturating_add(1)), &copy)?;
         total += size;
         check_total(config, total)?;
-        copy.sync_data()?;
+        copies.push(copy);
         files.push(Snapped {
             name,
             size,
@@ -89,6 +91,17 @@ fn copy_all(home: &Home, config: &Config, snapshot: &str, paths: &[PathBuf]) -> 
             mime: mime_guess::from_path(path).first_or_octet_stream().to_string(),
         });
     }
+    sync_together(&copies)?;
     sync_dir(&folder)?;
     Ok(files)
+}
+
+/// Syncs that overlap share the file system's commits.
+fn sync_together(files: &[File]) -> Result<()> {
+    std::thread::scope(|scope| {
+        let sync = |share: &'_ [File]| share.iter().try_for_each(File::sync_data);
+        let shares = files.chunks(files.len().div_ceil(SYNCS_AT_ONCE).max(1));
+        let threads: Vec<_> = shares.map(|share| scope.spawn(move || sync(share))).collect();
+        threads.into_iter().try_for_each(|thread| Ok(thread.join().expect("a sync does not panic")?))
+    })
 }

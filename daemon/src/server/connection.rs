@@ -1,7 +1,7 @@
 //! Accepting connections, and ending them without losing the last answer.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
@@ -18,6 +18,7 @@ use tower::ServiceExt;
 
 use super::Server;
 use super::identity::{Caller, Memo};
+use super::layers::Admitted;
 use super::limits::{Allowance, CONNECTIONS, HEADER_TIME};
 use super::reply::Refusal;
 
@@ -25,6 +26,8 @@ use super::reply::Refusal;
 pub(super) struct Connection {
     pub address: SocketAddr,
     pub caller: Memo<Arc<Caller>>,
+    /// The last admission. It spares the rules another reading, until the caller or the config is read anew.
+    pub admitted: Mutex<Option<Admitted>>,
     pub allowance: Arc<Allowance>,
 }
 
@@ -68,7 +71,7 @@ async fn attend(
     if let Some(caller) = known {
         let _ = server.app.signals.called.send(Some(caller.peer.id.clone()));
     }
-    let connection = Arc::new(Connection { address, caller, allowance });
+    let connection = Arc::new(Connection { address, caller, admitted: Mutex::default(), allowance });
     serve_http(stream, &stop, move |mut request| {
         request.extensions_mut().insert(connection.clone());
         router.clone().oneshot(request)

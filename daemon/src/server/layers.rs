@@ -10,6 +10,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use tailpost_config::access::{self, Refused};
+use tailpost_config::wake::PeerCap;
 use tailpost_config::{Config, Host, NodeId, Principal, Time};
 use tailpost_mailbox::{Code, peers};
 
@@ -24,6 +25,13 @@ use crate::lock;
 pub(super) struct Admitted {
     pub caller: Arc<Caller>,
     pub config: Arc<Config>,
+    wake_rule: Option<usize>,
+}
+
+impl Admitted {
+    pub fn cap(&self) -> PeerCap<'_> {
+        PeerCap::at(&self.config, self.wake_rule)
+    }
 }
 
 pub(super) fn part<T: Send + Sync + 'static>(request: &Request) -> &T {
@@ -90,12 +98,20 @@ impl Server {
     pub(super) async fn admitted(&self, connection: &Connection, invited: bool) -> Result<Admitted, Refusal> {
         let caller = self.identities.caller(connection.address, &connection.caller).await?;
         let config = self.app.config();
-        match access::admit(&config, &caller.peer) {
-            Err(refused) if !(invited && refused == Refused::NotAllowed) => {
-                Box::pin(self.note_refusal(&caller.peer, &refused)).await;
-                Err(Code::Forbidden.because(refused.explain(&caller.peer)).into())
+        let still_holds =
+            |last: &Admitted| Arc::ptr_eq(&last.caller, &caller) && Arc::ptr_eq(&last.config, &config);
+        if let Some(last) = lock(&connection.admitted).clone().filter(still_holds) {
+            return Ok(last);
+        }
+        let admitted = Admitted { wake_rule: PeerCap::place(&config, &caller.peer), caller, config };
+        let peer = &admitted.caller.peer;
+        match access::admit(&admitted.config, peer) {
+            Ok(_) => Ok(lock(&connection.admitted).insert(admitted.clone()).clone()),
+            Err(Refused::NotAllowed) if invited => Ok(admitted),
+            Err(refused) => {
+                Box::pin(self.note_refusal(peer, &refused)).await;
+                Err(Code::Forbidden.because(refused.explain(peer)).into())
             }
-            _ => Ok(Admitted { caller, config }),
         }
     }
 

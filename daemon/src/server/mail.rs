@@ -8,7 +8,6 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use tailpost_config::Time;
 use tailpost_config::access::Refused;
-use tailpost_config::wake::PeerCap;
 use tailpost_mailbox::intake::{Accepted, Arrival, WakeReport};
 use tailpost_mailbox::outbox::Addressing;
 use tailpost_mailbox::{Code, MessageId, Result};
@@ -109,10 +108,9 @@ fn id_in(line: &[u8]) -> Option<MessageId> {
 
 /// Checks envelopes here, so that the writer's thread has only the storing left to do.
 async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Vec<Result<Accepted>>> {
-    let Admitted { caller, config } = from;
-    let (cap, now) = (PeerCap::of(&config, &caller.peer), Time::now());
+    let (Admitted { caller, config, .. }, cap, now) = (&from, from.cap(), Time::now());
     let arrivals: Vec<_> =
-        envelopes.iter().map(|bytes| Arrival::new(&config, &caller.origin, cap, bytes, now)).collect();
+        envelopes.iter().map(|bytes| Arrival::new(config, &caller.origin, cap, bytes, now)).collect();
     let closed_agent = arrivals.iter().find_map(|arrival| {
         let refusal = arrival.as_ref().err().filter(|error| error.code == Code::Forbidden)?;
         refusal.details.as_ref()?["agent"].as_str()?.parse().ok()
@@ -123,5 +121,8 @@ async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Ve
     if arrivals.iter().all(Result::is_err) {
         return Ok(arrivals.into_iter().filter_map(Result::err).map(Err).collect());
     }
-    server.app.write(move |tx| tx.accept_all(&config, &arrivals, now)).await
+    // The arrivals come back, because memory is freed far more cheaply by the thread that made it.
+    let stored =
+        server.app.write(move |tx| Ok((tx.accept_all(&from.config, &arrivals, now)?, arrivals, from)));
+    Ok(stored.await?.0)
 }

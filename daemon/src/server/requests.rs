@@ -12,7 +12,6 @@ use axum::response::Response;
 use serde::Serialize;
 use serde_json::json;
 use tailpost_config::Time;
-use tailpost_config::wake::PeerCap;
 use tailpost_mailbox::home::make_dir;
 use tailpost_mailbox::intake::Arrival;
 use tailpost_mailbox::request::{Direction, View};
@@ -23,7 +22,7 @@ use super::connection::Connection;
 use super::layers::Admitted;
 use super::limits::{declared_length, read_body};
 use super::reply::{self, Refusal};
-use crate::files::{Partial, upload_file};
+use crate::files::{Partial, sync_folder, upload_file};
 
 const LONGEST_HOLD: Duration = Duration::from_mins(1);
 
@@ -40,8 +39,8 @@ pub(super) async fn prepare(
     Extension(from): Extension<Admitted>,
     body: Body,
 ) -> Result<Response, Refusal> {
-    let (body, cap) = (read_body(body).await?, PeerCap::of(&from.config, &from.caller.peer));
-    let arrival = Arrival::new(&from.config, &from.caller.origin, cap, &body, Time::now())?;
+    let body = read_body(body).await?;
+    let arrival = Arrival::new(&from.config, &from.caller.origin, from.cap(), &body, Time::now())?;
     let id = arrival.id().clone();
     let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await?;
     let receipt =
@@ -81,6 +80,7 @@ pub(super) async fn upload(
         return Err(Refusal::new(StatusCode::BAD_REQUEST, "upload sha256 mismatch"));
     }
     partial.keep_as(&path).await?;
+    sync_folder(folder.into()).await?;
     let receipt = json!({"ok": true, "id": id, "token": token, "sha256": upload.sha256, "size": upload.size});
     let is_new = app.change(move |tx, _, now| tx.note_upload(&sender, &id, &upload, now)).await?;
     Ok(reply::json(created(is_new), &receipt))
