@@ -1,5 +1,7 @@
 //! What the store remembers of other nodes: the last known list, and who was refused.
 
+use std::collections::HashMap;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tailpost_config::{NodeId, Principal, Rule, Time};
@@ -53,16 +55,16 @@ fn label(name: &str) -> &str {
 impl Tx<'_> {
     /// Makes the list match `nodes`, and writes only what has changed.
     pub fn remember_peers<T: Serialize>(&mut self, nodes: &[Known<T>]) -> Result<()> {
-        let keys: Vec<String> = nodes.iter().map(|known| known.id.stable_name()).collect();
-        self.run("DELETE FROM peers WHERE node NOT IN (SELECT value FROM json_each(?1))", [Json(&keys)])?;
-        for (key, known) in keys.iter().zip(nodes) {
-            self.run(
-                "INSERT INTO peers VALUES (?1, ?2, ?3, ?4)
-                ON CONFLICT DO UPDATE SET name = ?2, label = ?3, json = ?4 WHERE json != ?4",
-                (key, &known.name, label(&known.name), Json(&known.node)),
-            )?;
+        let stored = self.all("SELECT node, json FROM peers", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let mut stored: HashMap<String, String> = stored.into_iter().collect();
+        for known in nodes {
+            let (key, json) = (known.id.stable_name(), serde_json::to_string(&known.node)?);
+            if stored.remove(&key).is_none_or(|old| old != json) {
+                let row = (key, &known.name, label(&known.name), json);
+                self.run("INSERT OR REPLACE INTO peers VALUES (?1, ?2, ?3, ?4)", row)?;
+            }
         }
-        Ok(())
+        stored.keys().try_for_each(|gone| self.run("DELETE FROM peers WHERE node = ?1", [gone]).map(drop))
     }
 
     pub fn note_refusal(&mut self, refusal: &Refusal) -> Result<()> {
