@@ -4,12 +4,14 @@ mod cairn;
 pub(crate) mod chat;
 mod hooks;
 mod route;
+mod router;
 mod telegram;
 mod verify;
 
 pub(crate) use hooks::listen;
 pub use route::Routed;
-pub(crate) use route::{Switchboard, router};
+pub(crate) use route::Switchboard;
+pub(crate) use router::router;
 use tailpost_config::Source;
 use tailpost_mailbox::{Code, Result};
 pub(crate) use telegram::poll_all;

@@ -1,8 +1,8 @@
 //! Turns stored events into messages: trust first, then the first rule that matches.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
@@ -14,17 +14,12 @@ use tailpost_mailbox::files::{Attached, new_token};
 use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
 use tailpost_mailbox::{Code, Envelope, Result};
-use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
 
 use crate::App;
 use crate::files::{Snapshot, blocking};
-use crate::serve::joined;
 
-/// An event that could not be completed is tried again this often, for this long.
-const REST: Duration = Duration::from_secs(5);
+/// How long an event that could not be completed is tried again.
 const PATIENCE: Duration = Duration::from_hours(1);
-const FETCHES_AT_ONCE: usize = 4;
 
 /// What routing makes of an event.
 #[derive(Debug, Serialize)]
@@ -38,6 +33,7 @@ pub struct Routed {
 }
 
 /// A config, compiled, with the addresses that have been looked up under it.
+#[derive(Clone)]
 pub(crate) struct Switchboard {
     app: App,
     config: Arc<Config>,
@@ -61,17 +57,30 @@ impl Switchboard {
         Ok(Self { app: app.clone(), config, rules: Arc::new(rules), routes: HashMap::new() })
     }
 
+    /// A copy with the config now in force, and no addresses. The rules are compiled only if they have changed.
+    pub fn renewed(&self) -> Result<Self> {
+        let config = self.app.config();
+        if !Arc::ptr_eq(&config, &self.config) {
+            return Self::new(&self.app);
+        }
+        Ok(Self { routes: HashMap::new(), ..self.clone() })
+    }
+
+    /// Tries the rules on each event. An owner's expression can take any time, and must not hold up the mail.
+    pub async fn trace(&self, events: impl IntoIterator<Item = (&Event, &str)>) -> Result<Vec<Vec<Tried>>> {
+        let rules = self.rules.clone();
+        let events: Vec<_> = events.into_iter().map(|(event, payload)| event.with_payload(payload)).collect();
+        blocking(move || Ok(events.iter().map(|json| rules.trace(json)).collect())).await
+    }
+
     /// Decides, and changes nothing.
     pub async fn judge(
         &mut self,
         source: &Source,
         event: &Event,
-        payload: &str,
+        trace: Vec<Tried>,
         released: bool,
-    ) -> Result<Routed> {
-        let (rules, json) = (self.rules.clone(), event.with_payload(payload));
-        // An owner's expression can take any time, and must not hold up the mail.
-        let trace = blocking(move || Ok(rules.trace(&json))).await?;
+    ) -> Routed {
         let last = trace.last().filter(|last| last.matched || last.error.is_some());
         let mut action = last
             .filter(|last| last.matched)
@@ -97,7 +106,7 @@ impl Switchboard {
                 (if action.to.is_empty() { EventState::Dropped } else { EventState::Routed }, own)
             }
         };
-        Ok(Routed { state, route: last.map(|last| last.id.clone()), reason, trace, action })
+        Routed { state, route: last.map(|last| last.id.clone()), reason, trace, action }
     }
 
     /// Two addresses may spell one agent differently.
@@ -116,11 +125,17 @@ impl Switchboard {
     }
 
     /// A failure that may pass is an error. Any other is the event's result.
-    pub async fn decide(&mut self, stored: Stored, payload: &str, released: bool) -> Result<Decided> {
+    pub async fn decide(
+        &mut self,
+        stored: Stored,
+        payload: &str,
+        trace: Vec<Tried>,
+        released: bool,
+    ) -> Result<Decided> {
         let routing = Routing { released, ..Routing::default() };
         let mut decided =
             Decided { stored, state: EventState::Failed, routing, letters: Vec::new(), snapshot: None };
-        if let Err(error) = self.prepare(&mut decided, payload).await {
+        if let Err(error) = self.prepare(&mut decided, payload, trace).await {
             let may_pass = matches!(
                 error.code,
                 Code::Unreachable | Code::TailscaleUnavailable | Code::DiskFull | Code::Storage
@@ -137,7 +152,7 @@ impl Switchboard {
         Ok(decided)
     }
 
-    async fn prepare(&mut self, decided: &mut Decided, payload: &str) -> Result<()> {
+    async fn prepare(&mut self, decided: &mut Decided, payload: &str, mut trace: Vec<Tried>) -> Result<()> {
         let (source, mut event) =
             (self.app.source(&decided.stored.event.source)?, decided.stored.event.clone());
         let released = decided.routing.released;
@@ -146,8 +161,9 @@ impl Switchboard {
             && (released || event.doubt(&source).is_none())
         {
             event.text = super::cairn::body(&source, payload).await?;
+            trace = self.trace([(&event, payload)]).await?.remove(0);
         }
-        let routed = self.judge(&source, &event, payload, released).await?;
+        let routed = self.judge(&source, &event, trace, released).await;
         (decided.state, decided.routing.route, decided.routing.reason) =
             (routed.state, routed.route, routed.reason);
         if routed.state != EventState::Routed {
@@ -243,56 +259,5 @@ impl App {
                 .try_for_each(|it| tx.route_event(config, &it.stored, it.state, it.routing, it.letters, now))
         })
         .await
-    }
-}
-
-/// Routes events in one transaction, and gives the rows of those that must be tried again.
-async fn route_all(app: &App, events: Vec<(Stored, String)>) -> Result<Vec<i64>> {
-    let (mut board, mut decided, mut put_off) = (Switchboard::new(app)?, Vec::new(), Vec::new());
-    for (stored, payload) in events {
-        let (seq, id) = (stored.seq, stored.id.clone());
-        match board.decide(stored, &payload, false).await {
-            Ok(it) => decided.push(it),
-            Err(error) => {
-                tracing::warn!(event = %id, %error, "not routed yet");
-                put_off.push(seq);
-            }
-        }
-    }
-    app.store_decided(decided).await.map(|()| put_off)
-}
-
-/// The daemon's task. Handoffs wait for Cairn, so they are routed beside the other events.
-pub(crate) async fn router(app: App) -> Result<()> {
-    let (mut resting, mut fetching) = (HashMap::<i64, Instant>::new(), HashSet::new());
-    let (mut handoffs, turns) = (JoinSet::new(), Arc::new(Semaphore::new(FETCHES_AT_ONCE)));
-    loop {
-        resting.retain(|_, since| since.elapsed() < REST);
-        let busy: Vec<i64> = resting.keys().chain(&fetching).copied().collect();
-        let events = app.read(|db| db.new_events(&busy))?;
-        let is_idle = events.is_empty();
-        let (slow, quick): (Vec<_>, Vec<_>) =
-            events.into_iter().partition(|(stored, _)| stored.event.kind == "handoff");
-        for event in slow {
-            let (app, turns, seq) = (app.clone(), turns.clone(), event.0.seq);
-            fetching.insert(seq);
-            handoffs.spawn(async move {
-                let _turn = turns.acquire().await;
-                route_all(&app, vec![event]).await.map(|put_off| (seq, put_off))
-            });
-        }
-        let mut put_off = if quick.is_empty() { Vec::new() } else { route_all(&app, quick).await? };
-        let ended = tokio::select! {
-            biased;
-            Some(ended) = handoffs.join_next() => Some(ended),
-            () = app.signals.events.notified(), if is_idle => None,
-            () = std::future::ready(()), if !is_idle => None,
-        };
-        if let Some(ended) = ended {
-            let (seq, rows) = joined(ended)??;
-            fetching.remove(&seq);
-            put_off.extend(rows);
-        }
-        resting.extend(put_off.into_iter().map(|seq| (seq, Instant::now())));
     }
 }

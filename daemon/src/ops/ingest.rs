@@ -120,7 +120,9 @@ impl App {
                 .hint("--again makes its messages a second time"));
         }
         let payload = self.read(|db| db.event_payload(stored.seq))?;
-        self.store_decided(vec![Switchboard::new(self)?.decide(stored, &payload, true).await?]).await?;
+        let mut board = Switchboard::new(self)?;
+        let trace = board.trace([(&stored.event, payload.as_str())]).await?.remove(0);
+        self.store_decided(vec![board.decide(stored, &payload, trace, true).await?]).await?;
         self.read(|db| db.find_event(id))
     }
 
@@ -137,12 +139,9 @@ impl App {
             let stored = self.read(|db| db.find_event(what))?;
             ((stored.event, self.read(|db| db.event_payload(stored.seq))?), stored.routing.released)
         };
-        Ok(DryRun {
-            routed: Switchboard::new(self)?
-                .judge(&self.source(&event.source)?, &event, &payload, released)
-                .await?,
-            event,
-        })
+        let mut board = Switchboard::new(self)?;
+        let trace = board.trace([(&event, payload.as_str())]).await?.remove(0);
+        Ok(DryRun { routed: board.judge(&self.source(&event.source)?, &event, trace, released).await, event })
     }
 
     fn event_in_file(

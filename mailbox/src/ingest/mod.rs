@@ -163,12 +163,14 @@ impl Tx<'_> {
         letters: Vec<(Route, Letter)>,
         now: Time,
     ) -> Result<()> {
-        let current = self.find_event(before.id.as_str())?;
-        if (current.state, &current.routing.messages) != (before.state, &before.routing.messages) {
+        let sql = "SELECT state, routing FROM events WHERE seq = ?1";
+        let current =
+            self.one(sql, [before.seq], |row| Ok((row.parse(0)?, row.json::<Routing>(1)?.messages)))?;
+        routing.messages.clone_from(&before.routing.messages);
+        if current.is_none_or(|(state, messages)| before.state != state || messages != routing.messages) {
             return Ok(());
         }
         let event = &before.event;
-        routing.messages = current.routing.messages;
         for (route, letter) in letters {
             let id = routing.messages.push_mut(letter.envelope.id.clone()).clone();
             if route == Route::LOCAL {

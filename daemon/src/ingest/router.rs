@@ -1,0 +1,77 @@
+//! The daemon's task that routes new events, a page at a time.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tailpost_mailbox::Result;
+use tailpost_mailbox::ingest::Stored;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use super::Switchboard;
+use crate::App;
+use crate::serve::joined;
+
+/// How long an event that could not be completed waits for its next try.
+const REST: Duration = Duration::from_secs(5);
+const FETCHES_AT_ONCE: usize = 4;
+
+/// Routes events in one transaction, and gives the rows of those that must be tried again.
+async fn route_all(app: &App, mut board: Switchboard, events: Vec<(Stored, String)>) -> Result<Vec<i64>> {
+    let traces =
+        board.trace(events.iter().map(|(stored, payload)| (&stored.event, payload.as_str()))).await?;
+    let (mut decided, mut put_off) = (Vec::new(), Vec::new());
+    for ((stored, payload), trace) in events.into_iter().zip(traces) {
+        let (seq, id) = (stored.seq, stored.id.clone());
+        match board.decide(stored, &payload, trace, false).await {
+            Ok(it) => decided.push(it),
+            Err(error) => {
+                tracing::warn!(event = %id, %error, "not routed yet");
+                put_off.push(seq);
+            }
+        }
+    }
+    app.store_decided(decided).await.map(|()| put_off)
+}
+
+/// Handoffs wait for Cairn, so they are routed beside the other events.
+pub(crate) async fn router(app: App) -> Result<()> {
+    let (mut resting, mut fetching) = (HashMap::<i64, Instant>::new(), HashSet::new());
+    let (mut handoffs, turns) = (JoinSet::new(), Arc::new(Semaphore::new(FETCHES_AT_ONCE)));
+    let mut board = None;
+    loop {
+        resting.retain(|_, since| since.elapsed() < REST);
+        let busy: Vec<i64> = resting.keys().chain(&fetching).copied().collect();
+        let events = app.read(|db| db.new_events(&busy))?;
+        let is_idle = events.is_empty();
+        let (slow, quick): (Vec<_>, Vec<_>) =
+            events.into_iter().partition(|(stored, _)| stored.event.kind == "handoff");
+        let mut next_board = || {
+            let next = board.as_ref().map_or_else(|| Switchboard::new(&app), Switchboard::renewed)?;
+            Result::<_>::Ok(board.insert(next).clone())
+        };
+        for event in slow {
+            let (app, board, turns, seq) = (app.clone(), next_board()?, turns.clone(), event.0.seq);
+            fetching.insert(seq);
+            handoffs.spawn(async move {
+                let _turn = turns.acquire().await;
+                route_all(&app, board, vec![event]).await.map(|put_off| (seq, put_off))
+            });
+        }
+        let mut put_off =
+            if quick.is_empty() { Vec::new() } else { route_all(&app, next_board()?, quick).await? };
+        let ended = tokio::select! {
+            biased;
+            Some(ended) = handoffs.join_next() => Some(ended),
+            () = app.signals.events.notified(), if is_idle => None,
+            () = std::future::ready(()), if !is_idle => None,
+        };
+        if let Some(ended) = ended {
+            let (seq, rows) = joined(ended)??;
+            fetching.remove(&seq);
+            put_off.extend(rows);
+        }
+        resting.extend(put_off.into_iter().map(|seq| (seq, Instant::now())));
+    }
+}
