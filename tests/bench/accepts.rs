@@ -9,12 +9,12 @@ use tailpost_mailbox::MessageId;
 use crate::TEXT_BYTES;
 use crate::load::{Server, drive, is_http_success};
 use crate::report::Goal::{AtLeast, AtMost};
-use crate::report::{compare, in_turn};
+use crate::report::{compare, in_turn, line};
+use crate::rivals::{JetStream, Ntfy, Valkey};
 use crate::size::runs;
 use crate::store::count;
 use crate::support::http::Wire;
 use crate::support::{Machine, merged};
-use crate::valkey::Valkey;
 
 pub const SENDERS: usize = 64;
 
@@ -39,7 +39,7 @@ impl Tailpost {
     /// Stores `count` messages with one request.
     pub fn post(&self, wire: &mut Wire<std::net::TcpStream>, count: usize) {
         let mut bytes = Vec::new();
-        self.request(count, &mut bytes);
+        self.request(0, count, &mut bytes);
         wire.send(&bytes);
         assert!(matches!(wire.receive().unwrap().status, 200 | 202));
     }
@@ -54,11 +54,11 @@ impl Tailpost {
 }
 
 impl Server for Tailpost {
-    fn connect(&self) -> std::net::TcpStream {
+    fn connect(&self, _: usize) -> std::net::TcpStream {
         self.sender.connect(&self.receiver).0.into_inner()
     }
 
-    fn request(&self, count: usize, bytes: &mut Vec<u8>) {
+    fn request(&self, _: usize, count: usize, bytes: &mut Vec<u8>) {
         let (path, kind) = if count == 1 { ("/msg", "json") } else { ("/v1/batch", "x-ndjson") };
         let now = Time::now();
         let length = count * (27 + self.rest.len());
@@ -82,24 +82,44 @@ impl Server for Tailpost {
     }
 }
 
-/// The rate that other ways in are held against: plain messages to `/msg`.
-pub fn plain_rate() -> f64 {
-    drive(&Tailpost::start(&json!({}), &json!({})), SENDERS, 1).per_second
+fn rate(server: &dyn Server, senders: usize, count: usize) -> f64 {
+    drive(server, senders, count).per_second
 }
 
-pub fn run() {
-    let tailpost = || Tailpost::start(&json!({}), &json!({}));
-    let rate = |server: &dyn Server, senders, count| drive(server, senders, count).per_second;
+fn tailpost() -> Tailpost {
+    Tailpost::start(&json!({}), &json!({}))
+}
 
+/// The rate that other ways in are held against: plain messages to `/msg`.
+pub fn plain_rate() -> f64 {
+    rate(&tailpost(), SENDERS, 1)
+}
+
+const PLAIN: &str = "/msg, 64 senders, a second";
+
+pub fn one_by_one() {
     let [ours, valkey] = in_turn(runs(), [&mut plain_rate, &mut || rate(&Valkey::start(), SENDERS, 1)]);
-    compare("/msg, 64 senders, a second", ours, ("Valkey", valkey), AtLeast(0.8));
-
-    let [ours, valkey] =
-        in_turn(runs(), [&mut || rate(&tailpost(), 4, 1000), &mut || rate(&Valkey::start(), 4, 1000)]);
-    compare("/v1/batch, 4 senders, a second", ours, ("Valkey, pipelined", valkey), AtLeast(1.3));
+    compare(PLAIN, ours, ("Valkey", valkey), AtLeast(0.8));
 
     let p50 = |server: &dyn Server| drive(server, 1, 1).p50_millis;
     let [ours, valkey] = in_turn(runs(), [&mut || p50(&tailpost()), &mut || p50(&Valkey::start())]);
     compare("/msg, 1 sender, p50 ms", ours, ("Valkey", valkey), AtMost(1.5));
-    compare("/msg, 1 sender, a second", 1000.0 / ours, ("Valkey", 1000.0 / valkey), AtLeast(0.67));
+}
+
+pub fn in_batches() {
+    let [ours, valkey] =
+        in_turn(runs(), [&mut || rate(&tailpost(), 4, 1000), &mut || rate(&Valkey::start(), 4, 1000)]);
+    compare("/v1/batch, 4 senders, a second", ours, ("Valkey, pipelined", valkey), AtLeast(1.3));
+}
+
+pub fn beside_brokers() {
+    let jetstream = |streams| move || rate(&JetStream::start(streams), SENDERS, 1);
+    let mut ntfy = || rate(&Ntfy::start(), SENDERS, 1);
+    let [ours, ntfy, one, eight, each] = in_turn(
+        runs(),
+        [&mut plain_rate, &mut ntfy, &mut jetstream(1), &mut jetstream(8), &mut jetstream(SENDERS)],
+    );
+    compare(PLAIN, ours, ("ntfy", ntfy), AtLeast(20.0));
+    compare(PLAIN, ours, ("JetStream's best", one.max(eight).max(each)), AtLeast(2.0));
+    line(&format!("    JetStream with 1 stream {one:.0}, with 8 {eight:.0}, with {SENDERS} {each:.0}"));
 }

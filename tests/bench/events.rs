@@ -59,11 +59,11 @@ impl Hooks {
 }
 
 impl Server for Hooks {
-    fn connect(&self) -> TcpStream {
+    fn connect(&self, _: usize) -> TcpStream {
         TcpStream::connect(("127.0.0.1", self.port)).unwrap()
     }
 
-    fn request(&self, count: usize, bytes: &mut Vec<u8>) {
+    fn request(&self, _: usize, count: usize, bytes: &mut Vec<u8>) {
         assert_eq!(count, 1, "a delivery holds one event");
         self.issues.update(|issues| issues + 1);
         let body = format!("{}{}{}", self.payload.0, self.issues.get(), self.payload.1);

@@ -17,9 +17,10 @@ pub fn length() -> Duration {
 
 /// A server under test, and its protocol.
 pub trait Server {
-    fn connect(&self) -> std::net::TcpStream;
+    /// Senders are numbered from 0.
+    fn connect(&self, sender: usize) -> std::net::TcpStream;
     /// Appends a request that stores `count` messages.
-    fn request(&self, count: usize, bytes: &mut Vec<u8>);
+    fn request(&self, sender: usize, count: usize, bytes: &mut Vec<u8>);
     /// Whether `bytes` is the whole answer to such a request. It panics on a refusal.
     fn is_answered(&self, count: usize, bytes: &[u8]) -> bool;
     /// How many messages it holds.
@@ -40,17 +41,17 @@ pub fn drive(server: &dyn Server, senders: usize, count: usize) -> Figures {
 
 pub fn drive_for(length: Duration, server: &dyn Server, senders: usize, count: usize) -> Figures {
     let before = server.stored();
-    let streams: Vec<_> = (0..senders).map(|_| server.connect()).collect();
+    let streams: Vec<_> = (0..senders).map(|n| (n, server.connect(n))).collect();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
     let started = Instant::now();
-    let sender = async |stream: std::net::TcpStream| {
+    let sender = async |(n, stream): (usize, std::net::TcpStream)| {
         stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
         let mut stream = TcpStream::from_std(stream).unwrap();
         let (mut times, mut request, mut answer) = (Vec::new(), Vec::new(), Vec::with_capacity(1 << 17));
         while started.elapsed() < length {
             request.clear();
             answer.clear();
-            server.request(count, &mut request);
+            server.request(n, count, &mut request);
             let sent = Instant::now();
             stream.write_all(&request).await.unwrap();
             while !server.is_answered(count, &answer) {

@@ -28,6 +28,10 @@ pub fn queue(from: &Machine, to: &Machine, count: u32, shape: impl Fn(&mut Envel
 
 /// Counts the rows of a table, whose name may be followed by a `WHERE` clause.
 pub fn count(machine: &Machine, rows: &str) -> usize {
-    let store = rusqlite::Connection::open(machine.home.join("state/tailpost.db")).unwrap();
+    count_in(&machine.home.join("state/tailpost.db"), rows)
+}
+
+pub fn count_in(database: &std::path::Path, rows: &str) -> usize {
+    let store = rusqlite::Connection::open(database).unwrap();
     store.query_row(&format!("SELECT count(*) FROM {rows}"), [], |row| row.get::<_, u32>(0)).unwrap() as usize
 }

@@ -58,16 +58,17 @@ wait_until() {
 
 # Nodes
 
-# node_add NAME [--userspace] [--hostname H] [options of node_set]
+# node_add NAME [--userspace] [--hostname H] [--round-trip 50ms] [options of node_set]
 # --hostname is only what the machine says of itself; its MagicDNS name is NAME.
 node_add() {
-  local name=$1 hostname=$1 tun=tailscale0 settings=() json
+  local name=$1 hostname=$1 tun=tailscale0 round_trip='' settings=() json
   shift
   [[ $name =~ ^[a-z0-9-]+$ ]] || fail "bad node name '$name'"
   while (($#)); do
     case $1 in
       --userspace) tun=userspace-networking && shift ;;
       --hostname) hostname=$2 && shift 2 ;;
+      --round-trip) round_trip=$2 && shift 2 ;;
       *) settings+=("$1" "${2?$1 needs a value}") && shift 2 ;;
     esac
   done
@@ -77,7 +78,7 @@ node_add() {
 
   local dir=$LAB/nodes/$name
   # The name of a removed node may be used again, on the same machine.
-  [[ -d $dir ]] || _plug_in "$name"
+  [[ -d $dir ]] || _plug_in "$name" "$round_trip"
   mkdir -p "$dir/state" "$dir/etc"
   : >"$dir/etc/resolv.conf"
   echo "$tun" >"$dir/tun"
@@ -260,14 +261,21 @@ _add_namespace() {
   in_node "$1" ip link set lo up
 }
 
+# _plug_in NAME ROUND_TRIP: with no delay if that is empty.
 _plug_in() {
   local host
   _add_namespace "$1"
   host=$(wc -l <"$LAB/namespaces")
   mkdir "$LAB/nodes/$1"
   echo "$_subnet.$host" >"$LAB/nodes/$1/lan_ip"
-  in_node _hub ip link add "port$host" up master br0 type veth \
-    peer name eth0 netns "$(_namespace "$1")"
+  if [[ -z $2 ]]; then
+    in_node _hub ip link add "port$host" type veth peer name eth0
+  else
+    spawn _hub "cable-$1" "$_bin/cable" -round-trip "$2" "port$host" eth0
+    wait_until "$_patience" in_node _hub ip link show eth0
+  fi
+  in_node _hub ip link set "port$host" up master br0
+  in_node _hub ip link set eth0 netns "$(_namespace "$1")"
   in_node "$1" ip addr add "$_subnet.$host/24" dev eth0
   in_node "$1" ip link set eth0 up
   # tailscaled takes the network for down without a default route. This one ends

@@ -1,43 +1,16 @@
 //! MCP tool calls, against the commands that do the same.
 
-use std::io::Write;
-use std::process::Stdio;
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::TEXT_BYTES;
 use crate::accepts::Tailpost;
 use crate::load::Server;
+use crate::mcp::Client;
 use crate::report::Goal::AtMost;
 use crate::report::{compare, in_turn, timed_with};
 use crate::size::samples;
-use crate::support::{Machine, Running};
 
 const MESSAGES: usize = 20;
-
-struct Client(Running);
-
-impl Client {
-    fn start(machine: &Machine) -> Self {
-        let mut client = Self(Running::start(machine.command("mcp --agent a").stdin(Stdio::piped())));
-        let me = json!({"name": "bench", "version": "1"});
-        client.ask(
-            "initialize",
-            &json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": me}),
-        );
-        client.write(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
-        client
-    }
-
-    fn write(&mut self, message: &Value) {
-        self.0.child.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
-    }
-
-    fn ask(&mut self, method: &str, params: &Value) -> String {
-        self.write(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}));
-        self.0.line()
-    }
-}
 
 pub fn run() {
     let pair = Tailpost::start(&json!({"agents": {"a": {}, "b": {}}}), &json!({"agent": "a"}));
@@ -53,11 +26,11 @@ pub fn run() {
         ("send", json!({"to": "@b", "text": text}), format!("send @b {text} --as a"), "delivered"),
     ] {
         let checked = |(time, answer): (f64, String)| {
-            assert!(answer.contains(expected) && !answer.contains("\"isError\":true"), "{tool}: {answer}");
+            assert!(answer.contains(expected), "{tool}: {answer}");
             time
         };
-        let (call, command) = (json!({"name": tool, "arguments": arguments}), format!("--json {command}"));
-        let mut by_tool = || checked(timed_with(|| client.ask("tools/call", &call)));
+        let command = format!("--json {command}");
+        let mut by_tool = || checked(timed_with(|| client.call(tool, &arguments)));
         let mut by_command = || checked(timed_with(|| machine.ok(&command)));
         let [ours, base] = in_turn(samples(), [&mut by_tool, &mut by_command]);
         compare(&format!("MCP {tool}, ms"), ours, ("the command", base), AtMost(1.0));
