@@ -93,7 +93,8 @@ fn install_registers_the_server_keeps_allow_replies_and_rolls_back() {
     let (install, agent) =
         (format!("codex-bridge install --thread-id {THREAD}"), || machine.rows("agents").remove(0));
 
-    assert_has(machine.ok(&install), "keeps its own adapter");
+    assert_has(machine.ok(&format!("{install} --apply")), "keeps its own adapter");
+    assert!(!std::fs::read_to_string(&toml).unwrap().contains("tailpost"));
     assert_has(machine.ok(&format!("{install} --replace --apply")), "only reads");
     assert_eq!((&agent()["adapter"], &agent()["allow_replies"]), (&json!("codex"), &json!(false)));
     machine.ok(&format!("{install} --allow-replies --apply"));
@@ -107,6 +108,10 @@ fn install_registers_the_server_keeps_allow_replies_and_rolls_back() {
         (&json!("exec"), "# mine\nmodel = \"m\"\n".into())
     );
     machine.error("codex-bridge install --thread-id 7 --replace", "usage");
+
+    std::fs::write(&toml, "[mcp_servers.tailpost]\nurl = \"http://127.0.0.1:1\"\n").unwrap();
+    machine.configure(&json!({}));
+    machine.error(&format!("{install} --apply"), "already_set");
 }
 
 #[test]

@@ -50,16 +50,30 @@ impl CodexConfig {
             .ok_or_else(|| Code::BadConfig.because("mcp_servers in Codex's config is not a table"))
     }
 
+    /// Whether the server called tailpost has these arguments. `None` if there is none.
+    fn is_registered_as(&mut self, arguments: &[String]) -> Result<Option<bool>> {
+        let has_them = |args: &Array| {
+            args.iter().map(|word| word.as_str()).eq(arguments.iter().map(|word| Some(&**word)))
+        };
+        Ok(self
+            .servers()?
+            .get("tailpost")
+            .map(|server| server.get("args").and_then(Item::as_array).is_some_and(has_them)))
+    }
+
     fn is_changed(&self) -> bool {
         self.document.to_string() != self.before
     }
 
-    fn save(&self) -> Result<()> {
-        replace_file(
+    fn back_up(&self) -> Result<()> {
+        Ok(replace_file(
             &self.path.with_extension("toml.before-tailpost"),
             self.before.as_bytes(),
             Keep::Durably,
-        )?;
+        )?)
+    }
+
+    fn save(&self) -> Result<()> {
         Ok(replace_file(&self.path, self.document.to_string().as_bytes(), Keep::Durably)?)
     }
 
@@ -94,18 +108,18 @@ impl App {
         let mut codex = CodexConfig::read(&bridge, self.home.path())?;
         codex.check_sandbox(self.home.path())?;
         let draft = self.draft_bridge(&agent, &Adapter::Codex(bridge), allow_replies, consent)?;
-        let may_reply = draft.config()?.agent(Some(&agent)).allow_replies;
+        let after = draft.config()?.agent(Some(&agent)).into_owned();
+        if !matches!(after.wake_adapter, Some(Adapter::Codex(_))) {
+            return self.finish(draft);
+        }
+        let may_reply = after.allow_replies;
         let (program, arguments) = self.mcp_command(&agent)?;
-        let server = codex.servers()?.entry("tailpost").or_insert(Item::Table(Table::new()));
-        let present: Option<Vec<_>> = server
-            .get("args")
-            .and_then(Item::as_array)
-            .map(|args| args.iter().filter_map(|a| a.as_str()).collect());
-        if present.is_some_and(|present| present != arguments) && !consent.replace {
+        if codex.is_registered_as(&arguments)? == Some(false) && !consent.replace {
             return Err(Code::AlreadySet
                 .because("Codex already has another MCP server called tailpost")
                 .hint("add --replace to overwrite it"));
         }
+        let server = codex.servers()?.entry("tailpost").or_insert(Item::Table(Table::new()));
         (server["command"], server["args"]) = (value(program), value(Array::from_iter(&arguments)));
         if may_reply {
             server["default_tools_approval_mode"] = value("approve");
@@ -122,7 +136,7 @@ impl App {
                     "let its tools run without a prompt, since nobody is there to answer one".into()
                 }),
             );
-            consent.apply.then(|| codex.save()).transpose()?;
+            consent.apply.then(|| codex.back_up().and_then(|()| codex.save())).transpose()?;
         }
         plan.notes.push("Codex's sandbox blocks the tailpost command, so it uses the MCP tools; restart Codex to load them".into());
         plan.notes.push(format!(
@@ -137,7 +151,8 @@ impl App {
             return Ok(Plan::default());
         };
         let mut codex = CodexConfig::read(&bridge, self.home.path())?;
-        if codex.servers()?.remove("tailpost").is_some() {
+        if codex.is_registered_as(&self.mcp_command(agent)?.1)? == Some(true) {
+            codex.servers()?.remove("tailpost");
             plan.changes.push(format!("remove the MCP server tailpost from {}", codex.path.display()));
             consent.apply.then(|| codex.save()).transpose()?;
         }
