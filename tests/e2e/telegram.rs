@@ -112,6 +112,14 @@ impl Bot {
 }
 
 #[test]
+fn a_new_bot_may_use_an_old_ones_message_ids() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.say(1, OWNER, &json!({"text": "old", "message_id": 1, "date": 1_798_903_296}));
+    bot.say(2, OWNER, &json!({"text": "new", "message_id": 1, "date": 1_798_999_999}));
+    assert_eq!(mail(&hub, 2, "text_preview"), ["old", "new"]);
+}
+
+#[test]
 fn the_owners_chat_is_forwarded_and_any_other_is_told_its_id_once() {
     let (bot, hub) = Bot::start(OWNER);
     bot.say(1, 55, &json!({"text": "let me in"}));

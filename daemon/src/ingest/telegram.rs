@@ -119,8 +119,9 @@ async fn store(app: &App, name: &str, source: &Source, updates: Value) -> Result
         for update in &updates {
             match update["message"]["chat"]["id"].as_i64() {
                 Some(chat) if Some(chat) == own_chat => {
+                    // A private chat has the same id for every bot, and each bot numbers its messages anew.
                     let (key, event) = (
-                        format!("{chat}:{}", update["message"]["message_id"]),
+                        format!("{chat}:{}:{}", update["message"]["message_id"], update["message"]["date"]),
                         Event::of(&name, SourceKind::Telegram, "", update),
                     );
                     tx.receive_event(config, &key, &event, &update.to_string(), now)?;
