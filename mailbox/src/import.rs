@@ -85,6 +85,11 @@ pub struct OldRequest {
 }
 
 impl OldRequest {
+    pub fn responses_received(&self) -> Vec<MessageId> {
+        let received = self.responses.iter().filter(|_| !self.incoming);
+        received.filter_map(|(json, _)| Some(Envelope::parse(json.as_bytes()).ok()?.0.id)).collect()
+    }
+
     /// The tokens and files of a pull request of ours that was never committed.
     pub fn unsent_uploads(&self) -> Result<Vec<(String, Snapped)>> {
         let (envelope, _) = Envelope::parse(self.envelope.as_bytes())?;
@@ -192,14 +197,14 @@ impl Tx<'_> {
         Ok((self.message_at(seq)?, true))
     }
 
-    /// `peer` is whom an outgoing one asked. If it is new, gives how many responses were queued, and those received.
+    /// `peer` is whom an outgoing one asked. If it is new, gives how many responses were queued.
     pub fn import_request(
         &mut self,
         config: &Config,
         old: &OldRequest,
         peer: Option<NodeId>,
         now: Time,
-    ) -> Result<Option<(u32, Vec<Message>)>> {
+    ) -> Result<Option<u32>> {
         let direction = if old.incoming { Direction::Incoming } else { Direction::Outgoing };
         if self.request(&old.id, direction)?.is_some() {
             return Ok(None);
@@ -218,7 +223,7 @@ impl Tx<'_> {
             .collect::<Result<Vec<_>>>()?;
         responses.sort_by_key(|((response, _), _)| response.response.map(|answering| answering.seq));
 
-        let (mut request, mut received) = (Request::new(&old.id, direction, deadline), Vec::new());
+        let mut request = Request::new(&old.id, direction, deadline);
         old.timed_out_at
             .iter()
             .filter_map(|at| at.parse().ok())
@@ -241,13 +246,12 @@ impl Tx<'_> {
                     caps: Vec::new(),
                 };
                 let arrival = arrival(config, peer, envelope.from.clone(), &json, response.ts)?;
-                let seq = self.insert(
+                self.insert(
                     &arrival,
                     State::Response,
                     &Decision::as_requested(WakeLevel::None),
                     response.ts,
                 )?;
-                received.extend(seq.map(|seq| self.message_at(seq)).transpose()?);
             }
             if request.progress.handle_response(&response.id, answering.state, answering.seq, response.ts) {
                 request.latest = Some(RawValue::from_string(json)?);
@@ -282,7 +286,7 @@ impl Tx<'_> {
                 }
             }
         }
-        Ok(Some((u32::try_from(request.notes.queued.len()).unwrap_or(u32::MAX), received)))
+        Ok(Some(u32::try_from(request.notes.queued.len()).unwrap_or(u32::MAX)))
     }
 
     pub fn import_offer(

@@ -337,6 +337,20 @@ fn what_is_damaged_is_named_and_a_config_here_is_kept() {
 }
 
 #[test]
+fn nothing_is_guessed_while_the_config_or_the_tailnet_cannot_be_read() {
+    let old = Old::new(&json!({}));
+    let beta = &old.beta;
+    old.store(&old.record("is-sound", &json!({}), "batch"));
+    beta.world.net.stop("beta");
+    beta.error("import old", "tailscale_unavailable");
+    beta.start_tailscale();
+    let config = old.folder.join("config.json");
+    std::fs::remove_file(&config).and_then(|()| std::fs::create_dir(&config)).unwrap();
+    beta.error("import old", "storage");
+    assert!(beta.texts().is_empty());
+}
+
+#[test]
 fn the_recorded_home_comes_over() {
     let Some(sample) = vectors_folder().map(|folder| folder.join("yobiru-home")) else { return };
     let old = Old::empty();

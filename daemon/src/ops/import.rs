@@ -35,7 +35,7 @@ pub struct Imported {
 struct Import<'a> {
     app: &'a App,
     folder: &'a Path,
-    netmap: Option<Netmap>,
+    netmap: Netmap,
     /// Each with the highest wake level that Yobiru gave it.
     peers: Vec<(Principal, WakeLevel)>,
     done: Imported,
@@ -52,8 +52,9 @@ impl App {
         }
         let translated = self.import_config(folder)?;
         let done = Imported { translated, ..Imported::default() };
-        let mut import =
-            Import { app: self, folder, netmap: self.last_netmap().await.ok(), peers: Vec::new(), done };
+        // Yobiru knew most peers only by name, and mail must be stored under the node that it came from.
+        let netmap = self.last_netmap().await?;
+        let mut import = Import { app: self, folder, netmap, peers: Vec::new(), done };
         import.inbox().await?;
         import.ledger().await?;
         import.offers().await?;
@@ -64,7 +65,7 @@ impl App {
     }
 
     fn import_config(&self, folder: &Path) -> Result<Vec<String>> {
-        let Ok(text) = fs_err::read(folder.join("config.json")) else { return Ok(Vec::new()) };
+        let Some(text) = if_there(fs_err::read(folder.join("config.json")))? else { return Ok(Vec::new()) };
         let bad = |error: &dyn std::fmt::Display| {
             Code::BadConfig.because(format!("Yobiru's config.json cannot be brought over: {error}"))
         };
@@ -104,8 +105,15 @@ fn stricter(config: &Config, peer: &Principal, woke: WakeLevel) -> Option<String
     }
 }
 
-fn entries(folder: &Path) -> Vec<std::path::PathBuf> {
-    fs_err::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+fn if_there<T>(read: std::io::Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        read => Ok(Some(read?)),
+    }
+}
+
+fn entries(folder: &Path) -> Result<Vec<std::path::PathBuf>> {
+    if_there(fs_err::read_dir(folder))?.into_iter().flatten().map(|entry| Ok(entry?.path())).collect()
 }
 
 /// Copies a file unless the copy exists. Gives whether it did.
@@ -130,12 +138,7 @@ impl Import<'_> {
     /// Yobiru knew most peers only by name. The node that has the name now stands in for it.
     fn node_named(&self, name: &str) -> Result<NodeId> {
         let host: Host = name.parse()?;
-        let found = self
-            .netmap
-            .iter()
-            .flat_map(|netmap| &netmap.peers)
-            .find(|node| node.is(&host))
-            .map(|node| node.id.clone());
+        let found = self.netmap.peers.iter().find(|node| node.is(&host)).map(|node| node.id.clone());
         match host {
             Host::Node(id) => Ok(id),
             _ => found.ok_or_else(|| {
@@ -184,7 +187,7 @@ impl Import<'_> {
     async fn inbox(&mut self) -> Result<()> {
         let read = |path: &Path| OldRecord::parse(&fs_err::read_to_string(path)?);
         let mut order = Vec::new();
-        for path in entries(&self.folder.join("inbox"))
+        for path in entries(&self.folder.join("inbox"))?
             .into_iter()
             .filter(|path| path.extension().is_some_and(|e| e == "json"))
         {
@@ -277,12 +280,13 @@ impl Import<'_> {
             )
             .await?;
         }
+        let responses = request.responses_received();
         let added =
             self.app.change(move |tx, config, now| tx.import_request(config, &request, peer, now)).await?;
-        if let Some((unsent, responses)) = added {
-            (self.done.requests, self.done.unsent_responses) =
-                (self.done.requests + 1, self.done.unsent_responses + unsent);
-            for response in responses {
+        self.done.requests += u32::from(added.is_some());
+        self.done.unsent_responses += added.unwrap_or(0);
+        for id in responses {
+            if let Some(response) = self.app.read(|db| db.message(&id))? {
                 self.received_files(&response).await?;
             }
         }
@@ -291,7 +295,7 @@ impl Import<'_> {
 
     /// Files that Yobiru still offers keep their URLs.
     async fn offers(&mut self) -> Result<()> {
-        for folder in entries(&self.folder.join("outbox")) {
+        for folder in entries(&self.folder.join("outbox"))? {
             let stored = async {
                 let meta: Value = serde_json::from_slice(&fs_err::read(folder.join("meta.json"))?)?;
                 let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
