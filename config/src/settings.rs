@@ -196,8 +196,20 @@ impl Config {
         }
     }
 
-    pub fn wake_rate_for(&self, agent: Option<&AgentName>) -> u32 {
-        agent.and_then(|name| self.agents.get(name)?.wake_rate).unwrap_or(self.wake_rate)
+    /// How often one sender may wake an agent in an hour. Where a source and the agent both say, the lower holds.
+    pub fn wake_rate_for(&self, source: Option<&str>, agent: Option<&AgentName>) -> u32 {
+        let of_source = source.and_then(|name| self.sources.get(name)?.wake_rate);
+        of_source.into_iter().chain(self.agent(agent).wake_rate).min().unwrap_or(self.wake_rate)
+    }
+
+    /// The files that sources and webhooks read their secrets from.
+    pub fn secret_files(&self) -> impl Iterator<Item = &UserPath> {
+        let adapters = self.agents.values().map(|agent| &agent.wake_adapter).chain([&self.wake_adapter]);
+        let of_adapters = adapters.flat_map(|adapter| match adapter {
+            Some(Adapter::Webhook(hook)) => [&hook.url_file, &hook.secret_file],
+            _ => [&None; 2],
+        });
+        of_adapters.flatten().chain(self.sources.values().flat_map(|source| &source.secret_file))
     }
 
     pub fn hook_timeout(&self) -> Duration {

@@ -10,7 +10,7 @@ use tailpost_config::{AgentName, Config, Time, WakeLevel, access};
 
 use crate::envelope::same_value;
 use crate::inbox::State;
-use crate::wakes::{rate_for, rate_key};
+use crate::wakes::rate_key;
 use crate::{Code, Envelope, Error, MessageId, Origin, Result, Tx};
 
 /// How a message came in.
@@ -169,7 +169,7 @@ impl Tx<'_> {
         let mut wake = arrival.wake.clone();
         let agent = arrival.to.agent.as_ref();
         if wake.effective == WakeLevel::Now {
-            let per_hour = rate_for(config, &arrival.origin.sender, agent);
+            let per_hour = config.wake_rate_for(arrival.origin.sender.source(), agent);
             if self
                 .next_wake_allowed(
                     &rate_key(&arrival.origin.sender, &arrival.envelope),
@@ -302,7 +302,7 @@ impl Tx<'_> {
         let seq = self.last_row();
         self.count(&arrival.origin.key, lane, arrival.json.len(), 1)?;
         if arrival.envelope.file_count() > 0 {
-            self.expect_files(seq, &arrival.origin.key, now)?;
+            self.expect_files(seq, &arrival.origin.key)?;
         }
         Ok(Some(seq))
     }

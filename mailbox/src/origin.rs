@@ -33,6 +33,10 @@ impl Sender {
         }
     }
 
+    pub(crate) fn source(&self) -> Option<&str> {
+        if let Self::Source(name) = self { Some(name) } else { None }
+    }
+
     pub fn peer(&self) -> Option<&Principal> {
         match self {
             Self::Peer(peer) => Some(peer),

@@ -95,10 +95,11 @@ fn a_claim_is_renewed_while_the_session_lives_and_lapses_after() {
 fn files_come_only_from_the_working_directory_and_the_roots() {
     let world = World::new();
     let machine = world.node("solo", |_| {});
-    machine.configure(&json!({"agents": {"a": {"file_roots": ["~/shared", "~/solo"]}}}));
+    let sources = json!({"ci": {"type": "generic", "secret_file": "~/shared/key"}});
+    machine.configure(&json!({"agents": {"a": {"file_roots": ["~/shared", "~/solo"]}}, "sources": sources}));
     let mut client = Client::start(&machine, "a");
     std::fs::create_dir(world.path("shared")).unwrap();
-    for file in ["project/own", "shared/also", "outside"] {
+    for file in ["project/own", "shared/also", "shared/key", "outside"] {
         std::fs::write(world.path(file), file).unwrap();
     }
     std::os::unix::fs::symlink(world.path("outside"), world.path("project/link")).unwrap();
@@ -107,7 +108,8 @@ fn files_come_only_from_the_working_directory_and_the_roots() {
     for allowed in ["own", "../shared/also"] {
         assert_eq!(send(allowed)["sent"][0]["state"], "delivered", "{allowed}");
     }
-    for barred in ["../outside", "link", "../solo/config.json", "../solo/state/tailpost.db"] {
+    for barred in ["../outside", "link", "../shared/key", "../solo/config.json", "../solo/state/tailpost.db"]
+    {
         assert_eq!(send(barred)["error"]["code"], "bad_file", "{barred}");
     }
 }

@@ -26,7 +26,7 @@ impl App {
         }
     }
 
-    /// The real paths of files that an agent may attach: under `workdir` or its `file_roots`, and not ours.
+    /// The real paths of files that an agent may attach: under `workdir` or its `file_roots`, and neither ours nor a secret.
     pub fn attachable(&self, agent: &AgentName, workdir: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let config = self.config();
         let configured = config
@@ -41,9 +41,10 @@ impl App {
             .chain([workdir])
             .filter_map(|root| root.canonicalize().ok())
             .collect();
-        let ours: Vec<_> = [self.home.path().into(), self.home.config()]
-            .iter()
-            .filter_map(|path: &PathBuf| path.canonicalize().ok())
+        let secrets = config.secret_files().map(|path| path.resolve(self.home.path()));
+        let ours: Vec<_> = secrets
+            .chain([self.home.path().into(), self.home.config()])
+            .filter_map(|path| path.canonicalize().ok())
             .collect();
         let check = |path: &PathBuf| {
             let real = workdir.join(path).canonicalize().ok();

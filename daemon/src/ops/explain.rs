@@ -88,7 +88,7 @@ fn explain(config: &Config, peer: Principal, agent: Option<AgentName>, at: Time)
         Err(refused) => refused.to_string(),
     };
     let would_admit = verdict.as_ref().err().and_then(|refused| refused.admitting_rule(&peer));
-    let (cap, wake_rate) = (PeerCap::of(config, &peer), config.wake_rate_for(agent));
+    let (cap, wake_rate) = (PeerCap::of(config, &peer), config.wake_rate_for(None, agent));
     let mut wake = Decision::new(config, cap, &to, WakeLevel::Now, at);
     if wake_rate == 0 {
         wake.rate_limit(0);

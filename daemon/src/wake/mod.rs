@@ -42,7 +42,7 @@ pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
         let busy: Vec<&str> =
             running.values().map(String::as_str).filter(|agent| is_busy(&running, agent)).collect();
         let monitored = app.monitored(&config);
-        let owed = app.read(|db| db.owed_wakes(&busy, &monitored, 2 * AT_ONCE))?;
+        let owed = app.read(|db| db.owed_wakes(&busy, &monitored, 2 * AT_ONCE, Time::now()))?;
         let (now, before) = (Time::now(), running.len());
         for wake in owed.iter().filter(|wake| wake.due_at <= now) {
             if running.len() < AT_ONCE as usize

@@ -30,13 +30,9 @@ impl Db<'_> {
 }
 
 impl Tx<'_> {
-    pub(crate) fn expect_files(&mut self, seq: i64, sender: &str, now: Time) -> Result<()> {
+    pub(crate) fn expect_files(&mut self, seq: i64, sender: &str) -> Result<()> {
         self.effects.files = true;
-        self.run(
-            "INSERT INTO downloads (seq, sender, due_at) VALUES (?1, ?2, ?3)",
-            (seq, sender, now.millis()),
-        )
-        .map(drop)
+        self.run("INSERT INTO downloads (seq, sender, due_at) VALUES (?1, ?2, 0)", (seq, sender)).map(drop)
     }
 
     /// Ends prefetching. `all` says whether every file is now in place and verified.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rusqlite::params;
 use serde::Serialize;
-use tailpost_config::{Adapter, AgentName, Config, Time, access};
+use tailpost_config::{Adapter, Config, Time, access};
 
 use crate::history::Event;
 use crate::inbox::{Message, State};
@@ -110,16 +110,6 @@ pub(crate) fn rate_key(sender: &Sender, envelope: &Envelope) -> String {
     }
 }
 
-/// How often a sender may wake an agent in an hour. Where a source and the agent both say, the lower holds.
-pub(crate) fn rate_for(config: &Config, sender: &Sender, agent: Option<&AgentName>) -> u32 {
-    let of_source = if let Sender::Source(name) = sender {
-        config.sources.get(name).and_then(|source| source.wake_rate)
-    } else {
-        None
-    };
-    of_source.into_iter().chain(config.agent(agent).wake_rate).min().unwrap_or(config.wake_rate)
-}
-
 /// A wake that waits for its time.
 #[derive(Clone, Debug)]
 pub struct Owed {
@@ -130,20 +120,20 @@ pub struct Owed {
 
 impl Db<'_> {
     /// The earliest wakes that are owed, but for those of the agents in `busy`, and those that a session
-    /// of a `monitored` agent takes itself.
-    pub fn owed_wakes(&self, busy: &[&str], monitored: &[&str], limit: u32) -> Result<Vec<Owed>> {
+    /// of a `monitored` agent takes itself. A retry does not wait for a clock that has since been put back.
+    pub fn owed_wakes(&self, busy: &[&str], monitored: &[&str], limit: u32, now: Time) -> Result<Vec<Owed>> {
         let of = |state| {
             format!(
-                "SELECT * FROM (SELECT seq, agent, due_at FROM wakes WHERE state = '{state}'
+                "SELECT * FROM (SELECT seq, agent, iif(state = 'retry' AND at > ?4, 0, due_at) AS due FROM wakes WHERE state = '{state}'
                 AND agent NOT IN (SELECT value FROM json_each(?1))
                 AND NOT (adapter = 'claude' AND agent IN (SELECT value FROM json_each(?3))) ORDER BY due_at, seq LIMIT ?2)"
             )
         };
         let sql = format!(
-            "{} ORDER BY due_at, seq LIMIT ?2",
+            "{} ORDER BY due, seq LIMIT ?2",
             ["due", "retry", "deferred"].map(of).join(" UNION ALL ")
         );
-        self.all(&sql, (Json(busy), limit, Json(monitored)), |row| {
+        self.all(&sql, (Json(busy), limit, Json(monitored), now.millis()), |row| {
             Ok(Owed { seq: row.get(0)?, agent: row.get(1)?, due_at: row.time(2)? })
         })
     }
@@ -261,7 +251,7 @@ impl Tx<'_> {
         let allowed = self.next_wake_allowed(
             &key,
             message.agent(),
-            rate_for(config, &message.sender, message.to.agent.as_ref()),
+            config.wake_rate_for(message.sender.source(), message.to.agent.as_ref()),
         )?;
         let allowed = allowed.map_or(now + RATE_WINDOW, |at| at.max(now));
         let at = config.quiet_hours.as_ref().map_or(allowed, |quiet| quiet.over_at(allowed));
