@@ -1,5 +1,6 @@
 //! One open home: its store, its config and its tailscaled.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tailpost_config::{Config, NodeId};
@@ -22,6 +23,8 @@ pub struct App(Arc<Shared>);
 
 pub struct Shared {
     pub home: Home,
+    /// As it was at the start. After an upgrade, Linux gives the path of the deleted file.
+    pub(crate) program: Result<PathBuf>,
     store: Mutex<Store>,
     /// Only the daemon has enough writes at once to commit them in groups.
     writer: Option<Writer>,
@@ -117,6 +120,7 @@ impl App {
         Ok(Self(Arc::new(Shared {
             settings: Mutex::new(Settings::new(home.config())),
             home,
+            program: std::env::current_exe().map_err(Into::into),
             store: Mutex::new(store),
             writer,
             api: Mutex::default(),

@@ -52,6 +52,11 @@ fn the_service_is_written_started_and_removed_and_the_mail_stays() {
         assert!(!user.join(file).exists());
     }
     assert_eq!(server.texts(), ["kept"]);
+
+    server.serve();
+    std::fs::write(user.join("systemctl"), "#!/bin/sh\nexit 3\n").unwrap();
+    let refused = server.command("service install --manager systemd").env("PATH", &user).output().unwrap();
+    assert_has(String::from_utf8(refused.stderr).unwrap(), "stop that `tailpost serve` first");
 }
 
 #[test]

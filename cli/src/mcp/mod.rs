@@ -55,7 +55,7 @@ async fn renew(app: &App, claims: &Claims) -> Result<()> {
             if app
                 .act(id.as_str(), &token, Act::Heartbeat(None))
                 .await
-                .is_err_and(|error| error.code != Code::Storage)
+                .is_err_and(|error| !matches!(error.code, Code::Storage | Code::DiskFull))
             {
                 claims.borrow_mut().retain(|_, other| *other != token);
             }

@@ -121,11 +121,14 @@ impl App {
             else {
                 continue;
             };
-            let heard = announce(&self.marker(&message)?);
-            let outcome =
-                if heard { Outcome::Delivered } else { Outcome::Later("the session had closed".into()) };
+            let heard = self.marker(&message).map(|marker| announce(&marker));
+            let outcome = match &heard {
+                Ok(true) => Outcome::Delivered,
+                Ok(false) => Outcome::Later("the session had closed".into()),
+                Err(error) => Outcome::Later(error.to_string()),
+            };
             self.change(move |tx, config, now| tx.finish_wake(config, &message, &outcome, now)).await?;
-            if !heard {
+            if !heard? {
                 return Ok(());
             }
         }

@@ -115,7 +115,7 @@ impl App {
     /// The command line of an agent's MCP server. Clients filter the environment, so it names everything.
     pub(super) fn mcp_command(&self, agent: &AgentName) -> Result<(String, [String; 5])> {
         let (program, home) =
-            (std::env::current_exe()?.display().to_string(), self.home.path().display().to_string());
+            (self.program.clone()?.display().to_string(), self.home.path().display().to_string());
         Ok((program, ["--home".into(), home, "mcp".into(), "--agent".into(), agent.to_string()]))
     }
 }

@@ -20,7 +20,8 @@ pub(super) async fn body(source: &Source, payload: &str) -> Result<String> {
         return get(source, &[id, "body"], LARGEST).await;
     }
     // A bundle has no body of its own.
-    let listing: Value = serde_json::from_str(&get(source, &[id], LARGEST).await?).unwrap_or_default();
+    let listing: Value = serde_json::from_str(&get(source, &[id], LARGEST).await?)
+        .map_err(|_| Code::BadFile.because("Cairn's list of the bundle's files is not JSON"))?;
     let mut parts = Vec::new();
     for name in listing["members"]
         .as_array()

@@ -112,7 +112,7 @@ fn launchd_plist(argv: &[String], path: &str, log: &str) -> String {
 impl App {
     pub fn install_service(&self, manager: Manager, consent: Consent) -> Result<Plan> {
         let argv = [
-            std::env::current_exe()?.display().to_string(),
+            self.program.clone()?.display().to_string(),
             "--home".into(),
             self.home.path().display().to_string(),
             "serve".into(),
@@ -134,6 +134,11 @@ impl App {
             return Err(Code::AlreadySet
                 .because(format!("{} exists, and differs", path.display()))
                 .hint("add --replace to overwrite it"));
+        }
+        if self.home.daemon_runs()? && !self.service_status(manager)?.active {
+            return Err(Code::DaemonRunning
+                .because("a daemon already serves this home, so the service could not start")
+                .hint("stop that `tailpost serve` first; `tailpost status` gives its pid"));
         }
         let commands = manager.commands(true)?;
         let mut plan = Plan {

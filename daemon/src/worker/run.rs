@@ -128,7 +128,7 @@ async fn start(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result
         .env("TAILPOST_FILES", app.home.message_dir(message.id()).join("files"))
         .env("TAILPOST_RESULT_FILES", folder.join("files"));
     // So that a bare `tailpost complete` is found, also under a service manager's short PATH.
-    let own_folder = std::env::current_exe()?.parent().map(Path::to_owned);
+    let own_folder = app.program.clone()?.parent().map(Path::to_owned);
     let path = std::env::var_os("PATH").unwrap_or_default();
     command.env("PATH", std::env::join_paths(std::env::split_paths(&path).chain(own_folder)).unwrap_or(path));
     // A message that is handed out again must not meet its own earlier run.
