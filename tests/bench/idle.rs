@@ -7,7 +7,7 @@ use tailpost_mailbox::Envelope;
 
 use crate::process::{cpu_percent, daemon_id, megabytes};
 use crate::report::Goal::AtMost;
-use crate::report::compare;
+use crate::report::{compare, line};
 use crate::requests::tracked;
 use crate::size::sized;
 use crate::store::{count, queue};
@@ -34,10 +34,12 @@ pub fn run() {
 
     let cpu = cpu_percent(daemon_id(&asker), Duration::from_secs(sized(10, 1)));
     let memory = megabytes(daemon_id(&asker), "VmRSS").unwrap();
+    let own = megabytes(daemon_id(&asker), "RssAnon").unwrap();
     let open = 2 * half;
     let rows = asker.rows(&format!("request list --limit {open}"));
     let is_open = |row: &&serde_json::Value| row["outcome_known"] == false && row["overdue"] == false;
     assert_eq!(rows.iter().filter(is_open).count(), open as usize);
     compare(&format!("{open} open requests, resident MB"), memory, ("limit", 15.0), AtMost(1.0));
+    line(&format!("    {own:.1} MB are its own; the rest are mapped files, mostly the program"));
     compare(&format!("{open} open requests, % of a core"), cpu, ("limit", 0.1), AtMost(1.0));
 }

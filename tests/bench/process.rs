@@ -10,7 +10,7 @@ pub fn daemon_id(machine: &Machine) -> u32 {
     machine.with_daemon(|daemon| daemon.child.id())
 }
 
-/// `VmRSS` or `VmHWM`, in millions of bytes. A process that has ended has neither.
+/// A field such as `VmRSS`, in millions of bytes. A process that has ended has none.
 pub fn megabytes(process: u32, field: &str) -> Option<f64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;

@@ -17,6 +17,7 @@ pub struct Found {
     pub requests: HashMap<String, Value>,
     /// Where `fetch` put the file of a message, or of a request's result. `None` if it failed.
     pub files: HashMap<String, Option<PathBuf>>,
+    pub status: Value,
     pub woken: Vec<String>,
     pub runs: Vec<String>,
 }
@@ -44,6 +45,7 @@ impl Found {
         Self {
             files: of_messages.chain(of_results).collect(),
             outbox: by_id("outbox"),
+            status: machine.json("status"),
             woken: log("woken"),
             runs: log("runs"),
             inbox,
@@ -57,13 +59,16 @@ impl Evidence {
         Self(site.hosts.iter().map(|host| (host.machine.name.clone(), Found::at(host))).collect())
     }
 
-    /// What is still queued, and the requests that have arrived and have no result.
+    /// What is still queued, and the requests that arrived and have no result, by the lists or by `status`.
     pub fn unfinished(&self) -> Vec<String> {
         let queued =
             self.0.values().flat_map(|found| found.outbox.values()).filter(|row| row["state"] == "queued");
         let received = self.0.values().flat_map(|found| &found.inbox);
         let open = received.filter(|row| row["tracked_request"] == true && row["outcome"].is_null());
-        queued.chain(open).map(Value::to_string).collect()
+        let statuses = self.0.values().map(|found| &found.status);
+        let busy = statuses
+            .filter(|status| status["outbox"][0].is_object() || status["open_requests_incoming"] != 0);
+        queued.chain(open).chain(busy).map(Value::to_string).collect()
     }
 
     pub fn summary(&self) -> String {
