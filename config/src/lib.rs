@@ -24,7 +24,7 @@ pub use agent::{Agent, OnLeaseExpiry};
 pub use dest::{Dest, Host, Place};
 pub use names::{AgentName, Invalid, NodeId, WakeLevel};
 pub use parse::ConfigError;
-pub use principal::{Membership, Principal};
+pub use principal::{Membership, Principal, owner_terms};
 pub use quiet::{ClockTime, QuietHours, Zone};
 pub use rule::{Miss, Rule, Term};
 pub use settings::{AccessMode, Config, DEFAULT_PORT, WakePolicy};

@@ -47,10 +47,20 @@ impl Principal {
         if self.dns_name.is_empty() { self.id.stable_name() } else { self.dns_name.clone() }
     }
 
+    /// Its tags, or else its user, as a rule.
+    pub fn owner(&self) -> String {
+        owner_terms(&self.user, &self.tags).join(" ")
+    }
+
     /// Whether its name and tags were given by our own tailnet's admins.
     pub fn is_ours(&self) -> bool {
         matches!(self.membership, Membership::Member | Membership::ThisNode)
     }
+}
+
+/// Who owns a node, as the terms of a rule: its tags, or else its user.
+pub fn owner_terms(user: &str, tags: &[String]) -> Vec<String> {
+    if tags.is_empty() { vec![format!("user:{user}")] } else { tags.into() }
 }
 
 #[cfg(test)]

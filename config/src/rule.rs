@@ -178,9 +178,7 @@ impl Rule {
 
     /// This rule, narrowed to the peer's present owner: its tags, or else its user.
     pub fn pinned_to(&self, peer: &Principal) -> Self {
-        let owner =
-            if peer.tags.is_empty() { vec![format!("user:{}", peer.user)] } else { peer.tags.clone() };
-        match owner.join(" ").parse::<Self>() {
+        match peer.owner().parse::<Self>() {
             Ok(owner) if owner.grants(peer) != Err(Miss::Foreign) => {
                 Self::new([self.0.clone(), owner.0].concat())
             }

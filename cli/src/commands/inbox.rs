@@ -102,8 +102,7 @@ pub fn describe(out: &mut Printer, message: &Message) {
     out.field("id", &envelope.id);
     out.field("from", address(message, &row.from));
     if let Some(peer) = message.sender.peer() {
-        let owner = if peer.tags.is_empty() { format!("user:{}", peer.user) } else { text::list(&peer.tags) };
-        out.field("verified", format_args!("{owner} at {}, {}", peer.ip, peer.membership));
+        out.field("verified", format_args!("{} at {}, {}", peer.owner(), peer.ip, peer.membership));
     }
     match row.agent {
         Some(agent) if row.agent_known => out.field("to", format_args!("@{agent}")),

@@ -26,7 +26,7 @@ pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
 }
 
 pub fn owner(machine: &Machine) -> String {
-    if machine.tags.is_empty() { format!("user:{}", machine.user) } else { machine.tags.join(" ") }
+    tailpost_config::owner_terms(&machine.user, &machine.tags).join(" ")
 }
 
 pub async fn whoami(app: &App, out: &mut Printer) -> Result<()> {
@@ -67,28 +67,5 @@ fn peer_row(out: &mut Printer, peer: &Peer) {
         Some(error) => say!(out, "    {error}"),
         None if peer.agents.is_empty() => say!(out, "    {runs}"),
         None => say!(out, "    {runs}, with {}", text::list(&peer.agents)),
-    }
-}
-
-pub async fn import(app: &App, folder: &std::path::Path, out: &mut Printer) -> Result<()> {
-    let imported = app.import(folder).await?;
-    out.result(&imported, |out, it| {
-        let counts = [
-            (it.messages, "message"),
-            (it.requests, "request"),
-            (it.unsent_responses, "unsent response"),
-            (it.files, "file"),
-        ];
-        say!(out, "Imported {}.", text::list(counts.map(|(count, noun)| text::count(count, noun))));
-        for (label, lines) in
-            [("config", &it.translated), ("stricter", &it.stricter), ("skipped", &it.skipped)]
-        {
-            lines.iter().for_each(|line| out.field(label, line));
-        }
-    });
-    match imported.skipped.len() {
-        0 => Ok(()),
-        left => Err(tailpost_mailbox::Code::BadFile
-            .because(format!("{} could not be brought over", text::count(left, "item")))),
     }
 }

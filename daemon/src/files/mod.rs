@@ -56,3 +56,15 @@ pub(crate) fn snapshot_file(home: &Home, snapshot: &str, index: usize) -> PathBu
 pub(crate) fn upload_file(home: &Home, id: &MessageId, index: usize, sha256: &str) -> PathBuf {
     home.uploads().join(id.file_stem()).join(format!("{index}-{sha256}"))
 }
+
+/// Visits the regular files at or under a path. It follows no symlink, and one that vanishes is no error.
+pub(crate) fn walk(path: &Path, visit: &mut impl FnMut(&Path, u64) -> Result<()>) -> Result<()> {
+    match fs_err::symlink_metadata(path) {
+        Ok(about) if about.is_file() => visit(path, about.len()),
+        Ok(about) if about.is_dir() => {
+            fs_err::read_dir(path)?.try_for_each(|entry| walk(&entry?.path(), visit))
+        }
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}

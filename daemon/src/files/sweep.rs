@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tailpost_config::Time;
 use tailpost_mailbox::Result;
+use tailpost_mailbox::home::Lock;
 
 use super::blocking;
 use crate::App;
@@ -31,6 +32,12 @@ pub(crate) async fn sweeper(app: App) -> Result<()> {
 }
 
 impl App {
+    /// Held by whatever removes files, and by a backup, which needs them to stay.
+    pub(crate) async fn lock_files(&self) -> Result<Lock> {
+        let home = self.home.clone();
+        blocking(move || home.lock("files")).await
+    }
+
     /// Gives the number of folders removed.
     pub(crate) async fn sweep(&self) -> Result<u32> {
         let _no_backup = self.lock_files().await?;

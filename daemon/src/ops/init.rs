@@ -25,11 +25,6 @@ pub struct Initialised {
     pub applied: bool,
 }
 
-/// The node's owner as rules: its tags, or else its user.
-fn owner_rules(node: &Node) -> Vec<String> {
-    if node.tags.is_empty() { vec![format!("user:{}", node.user)] } else { node.tags.clone() }
-}
-
 fn has_several_users(netmap: &Netmap) -> bool {
     let own = netmap
         .peers
@@ -40,7 +35,9 @@ fn has_several_users(netmap: &Netmap) -> bool {
 }
 
 fn first_config(netmap: Option<&Netmap>, socket: Option<&UserPath>, port: u16) -> String {
-    let owners = netmap.map_or(vec!["user:you@example.com".into()], |netmap| owner_rules(&netmap.me.node));
+    let owners = netmap.map_or(vec!["user:you@example.com".into()], |netmap| {
+        tailpost_config::owner_terms(&netmap.me.node.user, &netmap.me.node.tags)
+    });
     let access = if netmap.is_some_and(has_several_users) {
         format!(
             "// This tailnet has several users, so only this machine's owner may write.\n  \"access_policy\": \"allowlist\",\n  \"allow\": {},",

@@ -173,13 +173,7 @@ impl App {
 
 fn arrival(timeline: &mut Timeline, message: &Message) {
     let at = Some(message.received_at);
-    let owner = message.sender.peer().map(|peer| {
-        if peer.tags.is_empty() {
-            format!(" (user:{})", peer.user)
-        } else {
-            format!(" ({})", text::list(&peer.tags))
-        }
-    });
+    let owner = message.sender.peer().map(|peer| format!(" ({})", peer.owner()));
     let from_agent =
         message.envelope.from_agent.as_ref().map(|agent| format!("/{agent}")).unwrap_or_default();
     let to = message.to.agent.as_ref().map(|agent| format!(", for @{agent}")).unwrap_or_default();

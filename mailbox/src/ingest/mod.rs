@@ -116,12 +116,6 @@ impl Db<'_> {
             bytes > crate::inbox::PAGE_BYTES
         })
     }
-
-    pub fn count_events(&self, state: EventState) -> Result<u64> {
-        Ok(self
-            .one("SELECT count(*) FROM events WHERE state = ?1", [<&str>::from(state)], |row| row.count(0))?
-            .unwrap_or(0))
-    }
 }
 
 impl Tx<'_> {
