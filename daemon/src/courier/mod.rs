@@ -46,6 +46,8 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
                 kick.notify_one();
             }
         }
+        // Under load every commit queues a receipt, and one look will do for several.
+        sleep(Duration::from_millis(1)).await;
         tokio::select! {
             () = app.signals.outbox.notified() => {}
             () = crate::serve::sleep_until(expiry) => {}

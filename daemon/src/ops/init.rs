@@ -7,7 +7,7 @@ use serde_json::json;
 use tailpost_config::{Config, DEFAULT_PORT, UserPath};
 use tailpost_mailbox::home::{Keep, replace_file};
 use tailpost_mailbox::{Code, Result};
-use tailpost_tailnet::{LocalApi, Netmap, Node};
+use tailpost_tailnet::{LocalApi, Netmap};
 
 use super::peers::Machine;
 use super::plan::Consent;

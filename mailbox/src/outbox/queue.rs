@@ -81,6 +81,7 @@ impl Tx<'_> {
         now: Time,
     ) -> Result<i64> {
         self.effects.outbox = true;
+        self.run("UPDATE lines SET queued = queued + 1, kicks = kicks + 1 WHERE id = ?1", [line.0])?;
         self.run(
             "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope) VALUES (?1, ?2, 'queued', ?3, ?4, ?5)",
             params![id, line.0, now.millis(), expires_at.map(Time::millis), json],

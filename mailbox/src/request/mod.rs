@@ -33,7 +33,7 @@ pub enum Direction {
 /// One side's knowledge of a request. Its envelope is in the inbox or the outbox.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// Its place in the list of requests.
+    /// Its place in the list of requests, or 0 if it was not read from there.
     pub row: i64,
     pub id: MessageId,
     pub direction: Direction,
@@ -161,9 +161,18 @@ impl Tx<'_> {
 
     pub(crate) fn save_request(&mut self, request: &Request) -> Result<()> {
         self.effects.requests = true;
+        if request.row == 0 && request.due_at.is_some() {
+            let sql = "UPDATE open_requests SET count = count + 1 WHERE direction = ?1";
+            self.run(sql, [<&str>::from(request.direction)])?;
+        }
+        let sql = if request.row == 0 {
+            "INSERT INTO requests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)"
+        } else {
+            "UPDATE requests SET progress = ?4, latest = ?5, notes = ?6, due_at = ?7, poll = ?8
+            WHERE id = ?1 AND direction = ?2"
+        };
         self.run(
-            "INSERT INTO requests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
-            ON CONFLICT DO UPDATE SET progress = ?4, latest = ?5, notes = ?6, due_at = ?7, poll = ?8",
+            sql,
             params![
                 request.id,
                 <&str>::from(request.direction),

@@ -99,10 +99,8 @@ CREATE INDEX outbox_by_state ON outbox (state);
 CREATE INDEX outbox_queue ON outbox (line) WHERE state = 'queued';
 CREATE INDEX outbox_expiry ON outbox (expires_at) WHERE state = 'queued';
 
--- An entry starts out queued, and is never deleted while it is.
-CREATE TRIGGER outbox_added AFTER INSERT ON outbox BEGIN
-    UPDATE lines SET queued = queued + 1, kicks = kicks + 1 WHERE id = new.line;
-END;
+-- `enqueue` counts a new entry itself, as a trigger would make every insert copy its pages for an undo.
+-- No entry is deleted while it is queued.
 CREATE TRIGGER outbox_moved AFTER UPDATE OF state ON outbox BEGIN
     UPDATE lines SET queued = queued + (new.state = 'queued') - (old.state = 'queued') WHERE id = new.line;
 END;
@@ -147,12 +145,9 @@ CREATE TABLE requests (
 CREATE INDEX requests_due ON requests (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX requests_polled ON requests (poll) WHERE poll IS NOT NULL;
 
--- How many requests have a `due_at`, so that `status` need not count them.
+-- How many requests have a `due_at`, so that `status` need not count them. `save_request` adds new ones.
 CREATE TABLE open_requests (direction TEXT PRIMARY KEY, count INTEGER NOT NULL) WITHOUT ROWID, STRICT;
 INSERT INTO open_requests VALUES ('incoming', 0), ('outgoing', 0);
-CREATE TRIGGER request_added AFTER INSERT ON requests WHEN new.due_at IS NOT NULL BEGIN
-    UPDATE open_requests SET count = count + 1 WHERE direction = new.direction;
-END;
 CREATE TRIGGER request_moved AFTER UPDATE OF due_at ON requests WHEN (new.due_at IS NULL) != (old.due_at IS NULL) BEGIN
     UPDATE open_requests SET count = count + iif(new.due_at IS NULL, -1, 1) WHERE direction = new.direction;
 END;
