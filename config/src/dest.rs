@@ -121,6 +121,12 @@ impl fmt::Display for Dest {
         match (&self.place, &self.agent) {
             (Place::Local, Some(agent)) => return write!(f, "@{agent}"),
             (Place::Local, None) => f.write_str("localhost")?,
+            // Without its final dot, such a name would read as another kind of address.
+            (Place::Host(Host::Name(name)), _)
+                if ["localhost", "node", "source", "tag"].contains(&&**name) =>
+            {
+                write!(f, "{name}.")?
+            }
             (Place::Host(host), _) => host.fmt(f)?,
             (Place::Source(name), _) => write!(f, "source:{name}")?,
             (Place::Tag(tag), _) => f.write_str(tag)?,
@@ -146,6 +152,7 @@ mod tests {
             ("[fd7a:115c:a1e0::1]:80/a", "[fd7a:115c:a1e0::1]:80/a"),
             ("node:34", "node:34"),
             ("node:34:34", "node:34:34"),
+            ("node.:50", "node.:50"),
             ("Tag:CI/codex", "tag:ci/codex"),
         ] {
             let dest: Dest = typed.parse().unwrap();

@@ -74,7 +74,7 @@ impl FromStr for Term {
     fn from_str(typed: &str) -> Result<Self, Invalid> {
         let bad = |why: &str| Err(Invalid(format!("'{typed}' {why}")));
         let text = typed.to_ascii_lowercase();
-        if text.parse::<IpAddr>().is_ok() {
+        if text.trim_end_matches('.').parse::<IpAddr>().is_ok() {
             return bad("is an address, which can pass to another node; use the node's name or node:HEX");
         }
         if text.contains(['*', ',']) || text.contains(text::is_active) {
@@ -279,6 +279,7 @@ mod tests {
             ("tags:ci", "tag:ci"),
             ("tag: ci", "right after the colon"),
             ("100.64.0.1", "node:HEX"),
+            ("100.64.0.1.", "node:HEX"),
             ("a b", "one rule for each"),
             ("tag:a,tag:b", "one rule for each"),
             ("", "empty"),

@@ -20,8 +20,8 @@ pub fn wire_name(name: &str) -> String {
 pub fn wire_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     let mut taken = HashSet::new();
     let unique = |name: &str| {
-        // Twice, as a first pass can uncover a leading dot or a trailing space.
-        let name = wire_name(&wire_name(&wire_name(name)));
+        // Trimming a space can uncover a dot, which the receiver would trim in its turn.
+        let name = wire_name(wire_name(name).trim_start_matches(|c: char| c == '.' || c.is_whitespace()));
         let mut marked = (0..200)
             .map(|marks| text::prefix(&format!("{}{name}", "_".repeat(marks)), 200).trim().to_owned());
         marked.find(|name| taken.insert(name.clone())).unwrap_or(name)
@@ -82,6 +82,7 @@ mod tests {
         assert_eq!(local_names(names), ["x", "_X", "_2_x", "_nul.txt", "_COM1", "file", "a_b", "com10"]);
         assert_eq!(local_names([format!("{}.pdf", "報".repeat(90))]), [format!("{}.pdf", "報".repeat(78))]);
         assert_eq!(wire_names([".env", "a/env", "env"]), ["env", "_env", "__env"]);
+        assert_eq!(wire_names([". . . .", ". . . . a"]), ["file", "a"]);
     }
 
     proptest! {
