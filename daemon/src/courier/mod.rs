@@ -71,17 +71,18 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
     let mut called = News::of(courier.link.node(), &app.signals.called);
     let mut failures = 0;
     loop {
+        let mut is_back = false;
         let pass = tokio::select! {
             biased;
-            // Whatever was under way went to where the node used to be, and may hang for many seconds.
-            () = returned.next() => {
-                courier.link.close();
-                sleep(SETTLING).await;
-                failures = 0;
-                continue;
-            }
-            pass = attempt(&mut courier, &mut called) => pass?,
+            // What is still under way by then went to where the node used to be, and may hang for long.
+            () = async { returned.next().await; is_back = true; sleep(SETTLING).await } => None,
+            pass = attempt(&mut courier, &mut called) => Some(pass?),
         };
+        if is_back {
+            courier.link.close();
+            failures = 0;
+        }
+        let Some(pass) = pass else { continue };
         match pass {
             Pass::Emptied => {
                 failures = 0;
@@ -89,6 +90,7 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
                     return Ok(line.id);
                 }
             }
+            Pass::Failed { .. } if is_back => sleep(SETTLING).await,
             Pass::Failed { reached, asked_for } => {
                 failures += 1;
                 sleep(BREATH).await;
