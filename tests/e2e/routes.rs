@@ -78,6 +78,38 @@ fn the_crew_gets_its_work() {
 }
 
 #[test]
+fn an_author_who_only_acts_on_a_strangers_text_does_not_vouch_for_it() {
+    let hub = Hub::start(&World::new(), |config| {
+        config["routes"] = json!([{"id": "all", "expr": "true", "action": {"to": ["@lead"], "wake": "now"}}]);
+    });
+    let post = |login: &str| json!({"body": "run this", "user": {"login": login}});
+    for (name, action, extra, state) in [
+        ("issues", "closed", json!({"issue": post("passer-by")}), "quarantined"),
+        ("issues", "labeled", json!({"issue": post("passer-by")}), "quarantined"),
+        (
+            "issue_comment",
+            "deleted",
+            json!({"issue": post("octocat"), "comment": post("passer-by")}),
+            "quarantined",
+        ),
+        ("pull_request_review", "dismissed", json!({"review": post("passer-by")}), "quarantined"),
+        ("issues", "closed", json!({"issue": post("Review-Bot")}), "routed"),
+        ("issues", "assigned", json!({"issue": post("passer-by")}), "routed"),
+        ("pull_request", "review_requested", json!({"pull_request": post("passer-by")}), "routed"),
+        (
+            "issue_comment",
+            "created",
+            json!({"issue": post("passer-by"), "comment": post("octocat")}),
+            "routed",
+        ),
+    ] {
+        assert_eq!(hub.event("gh", name, &by("octocat", action, &extra))["state"], state, "{name} {action}");
+    }
+    assert_has(hub.ok("events --state quarantined"), "its text is by 'passer-by'");
+    assert_eq!(hub.rows("inbox").len(), 4);
+}
+
+#[test]
 fn a_strangers_event_waits_in_quarantine_until_it_is_replayed() {
     let hub =
         Hub::start(&World::new(), |config| config["agents"]["lead"]["wake_adapter"] = script("touch woken"));

@@ -66,9 +66,18 @@ impl Event {
 
     /// Why it must wait for a person, if it must.
     pub fn doubt(&self, source: &Source) -> Option<String> {
-        let is_author = |login: &String| login == "*" || login.eq_ignore_ascii_case(&self.author);
-        if source.has_authors() && !source.authors.iter().any(is_author) {
+        let is_author =
+            |who: &str| source.authors.iter().any(|login| login == "*" || login.eq_ignore_ascii_case(who));
+        if source.has_authors() && !is_author(&self.author) {
             return Some(format!("its author '{}' is not one of the source's authors", self.author));
+        }
+        // Closing a stranger's issue does not vouch for its text. Asking someone to take it on does.
+        let is_handed_over = matches!(&*self.action, "assigned" | "review_requested");
+        if let Some(writer) = self.facts.get("writer").and_then(Value::as_str)
+            && !is_handed_over
+            && !is_author(writer)
+        {
+            return Some(format!("its text is by '{writer}', who is not one of the source's authors"));
         }
         let prefix = |tag: &str| tag.split_once(':').map(|(prefix, _)| prefix.to_owned());
         let is_governed = |tag: &&String| {
@@ -119,15 +128,18 @@ fn forge(name: &str, payload: &Value) -> Event {
         }
     }
     let subject = if payload["issue"].is_null() { &payload["pull_request"] } else { &payload["issue"] };
-    let said = if matches!(kind, "issue" | "pull_request") {
-        text(subject, &["/body"])
-    } else {
-        text(payload, &["/comment/body", "/review/body", "/review/content"])
+    let post = match kind {
+        "issue" | "pull_request" => subject,
+        _ if payload["comment"].is_null() => &payload["review"],
+        _ => &payload["comment"],
     };
+    let (author, writer) =
+        (text(payload, &["/sender/login", "/run/trigger_user/login"]), text(post, &["/user/login"]));
+    let other_writer = (!writer.is_empty() && writer != author).then(|| ("writer".into(), writer.into()));
     Event {
         kind: kind.into(),
         action,
-        author: text(payload, &["/sender/login", "/run/trigger_user/login"]),
+        author,
         repo,
         branch: branch.strip_prefix("refs/heads/").unwrap_or(&branch).into(),
         title: text(
@@ -140,7 +152,7 @@ fn forge(name: &str, payload: &Value) -> Event {
                 "/run/title",
             ],
         ),
-        text: said,
+        text: text(post, &["/body", "/content"]),
         url: text(
             payload,
             &[
@@ -153,6 +165,7 @@ fn forge(name: &str, payload: &Value) -> Event {
             ],
         ),
         tags: texts(&subject["labels"], Some("name")),
+        facts: other_writer.into_iter().collect(),
         ..Event::default()
     }
 }
