@@ -9,7 +9,7 @@ mod server;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -190,8 +190,14 @@ pub fn free_port() -> io::Result<u16> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let candidate =
         || (std::process::id().wrapping_mul(7919)).wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed));
+    // It must not listen: a process that another thread is starting holds a copy for a moment.
+    let bind = |port| {
+        let socket = tokio::net::TcpSocket::new_v4()?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind((Ipv4Addr::LOCALHOST, port).into())
+    };
     (0..1000)
         .map(|_| 12_000 + (candidate() % 20_000) as u16)
-        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .find(|port| bind(*port).is_ok())
         .ok_or_else(|| io::Error::other("no free port on 127.0.0.1"))
 }
