@@ -17,9 +17,9 @@ struct Call {
 }
 
 impl Call {
-    /// Reads `PID START NAME(ARGUMENTS) = RESULT <SECONDS>`.
+    /// Reads `START NAME(ARGUMENTS) = RESULT <SECONDS>`.
     fn parse(line: &str) -> Option<Self> {
-        let (start, rest) = line.split_once(' ')?.1.trim_start().split_once(' ')?;
+        let (start, rest) = line.split_once(' ')?;
         let ((name, arguments), start) = (rest.split_once('(')?, start.parse().ok()?);
         let seconds: f64 = arguments.rsplit_once('<')?.1.strip_suffix('>')?.parse().ok()?;
         Some(Self { name: name.into(), arguments: arguments.into(), start, end: start + seconds })
@@ -56,8 +56,12 @@ impl Before {
     /// The promise is the first thing that goes to a socket or a pipe, and has all of `words`.
     fn promise(machine: &Machine, words: &[&str]) -> Self {
         until("the promise to be in the trace", || {
-            let trace = std::fs::read_to_string(machine.home.with_extension("trace")).ok()?;
-            let calls: Vec<Call> = trace.lines().filter_map(Call::parse).collect();
+            let threads = std::fs::read_dir(machine.home.with_extension("trace")).unwrap();
+            let traces: Vec<_> =
+                threads.map(|it| std::fs::read_to_string(it.unwrap().path()).unwrap()).collect();
+            let mut calls: Vec<Call> =
+                traces.iter().flat_map(|it| it.lines()).filter_map(Call::parse).collect();
+            calls.sort_by(|a, b| a.start.total_cmp(&b.start));
             let is_it = |call: &&Call| call.target().is_relative() && words.iter().all(|it| call.writes(it));
             let at = calls.iter().find(is_it)?.start;
             Some(Self(calls.into_iter().filter(|call| call.end <= at).collect()))
@@ -91,10 +95,12 @@ impl Before {
 
 fn traced(machine: &Machine, line: &str) -> Command {
     let trace = machine.home.with_extension("trace");
-    let _ = std::fs::remove_file(&trace);
+    let _ = std::fs::remove_dir_all(&trace);
+    std::fs::create_dir(&trace).unwrap();
     let mut strace = Command::new("strace");
     // With -D the traced process is our own child, so killing it ends both.
-    strace.args(["-D", "-f", "-z", "-y", "-ttt", "-T", "-s", "9000", "-o"]).arg(trace);
+    // Each thread gets a file of its own: in a shared one, calls that overlap are cut in two.
+    strace.args(["-D", "-ff", "-z", "-y", "-ttt", "-T", "-s", "9000", "-o"]).arg(trace.join("thread"));
     strace.arg("-etrace=/^(open|mkdir|rename|p?write|send|f(data)?sync)");
     machine.wrap(&mut strace, line);
     strace
