@@ -110,7 +110,8 @@ impl Scene {
         let machine = &self.machines[place];
         let _ = std::fs::remove_file(machine.world.path("backup.tar"));
         let line = line.replace("FILES", &format!("--file {}", self.files.join(" --file ")));
-        let mut command = Command::new("time");
+        // With a bare name, the spawn would fork this large process, and that would be timed too.
+        let mut command = Command::new("/usr/bin/time");
         command.args(["--format", "%M"]).stderr(Stdio::piped());
         machine.wrap(&mut command, &format!("--json {}", line.replace("TEXT", "-")));
         command.stdin(std::fs::File::open(machine.world.path("text")).unwrap());
