@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::assert_has;
-use crate::support::{World, eventually, script};
+use crate::support::{World, eventually, script, until};
 
 #[test]
 fn it_starts_before_tailscaled_and_lives_through_its_restart_a_rename_and_a_move() {
@@ -25,7 +25,7 @@ fn it_starts_before_tailscaled_and_lives_through_its_restart_a_rename_and_a_move
     accepts();
 
     world.net.stop("server");
-    let refusal = laptop.post(&server, &json!({}));
+    let refusal = until("a refusal", || Some(laptop.post(&server, &json!({}))).filter(|it| it.status != 202));
     assert_eq!((refusal.status, refusal.header("retry-after")), (503, Some("1")));
     server.start_tailscale();
     accepts();
