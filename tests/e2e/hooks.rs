@@ -41,13 +41,19 @@ fn a_source_is_added_with_a_secret_and_the_listener_runs_only_while_it_is_there(
     assert_eq!(post(r#"{"key": "a", "title": "first", "payload": {"n": 1}}"#).status, 202);
     assert_eq!(post(r#"{"key": "a", "title": "second"}"#).json()["duplicate"], true);
     post(r#"{"title": "third"}"#).assert_refused(400, "needs a key");
+    post(r#"{"key": "b", "text": ["a list"]}"#).assert_refused(400, "must be strings");
+    let odd =
+        post(r#"{"key": "b", "title": "odd", "note": "kept", "payload": {"n": 12345678901234567890123}}"#);
+    for words in [r#""extra":{"note":"kept"}"#, "12345678901234567890123"] {
+        assert_has(hub.ok(&format!("events show {} --json", odd.json()["id"])), words);
+    }
     post("key=a").assert_refused(400, "not JSON");
 
     hub.ok("source remove ci --apply");
     eventually("the listener to close", || connect().is_err());
     assert_eq!(
         hub.rows("events").iter().map(|it| fields(it, "kind title")).collect::<Vec<_>>(),
-        ["generic first"]
+        ["generic odd", "generic first"]
     );
 }
 

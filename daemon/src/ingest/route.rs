@@ -212,7 +212,10 @@ impl Switchboard {
             "source": event.source, "event": stored.id, "route": route, "kind": short(&event.kind), "action": short(&event.action),
             "author": short(&event.author), "repo": short(&event.repo), "branch": short(&event.branch),
         });
-        event.facts.iter().for_each(|(key, value)| {
+        let is_small = |(_, value): &(&String, &serde_json::Value)| {
+            !value.is_object() || value.to_string().len() <= room / 6
+        };
+        event.facts.iter().filter(is_small).for_each(|(key, value)| {
             origin[key] = value.as_str().map_or_else(|| value.clone(), |words| short(words).into())
         });
         let ext = Ext {

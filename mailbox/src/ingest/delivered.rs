@@ -1,6 +1,8 @@
 //! A webhook's body, once it is known to be authentic.
 
+use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use tailpost_config::SourceKind;
 
@@ -13,6 +15,27 @@ pub struct Delivered {
     pub key: String,
     pub event: Event,
     pub payload: String,
+}
+
+/// What a generic body must hold, if it has these keys. A value of another type would be lost.
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "most fields only check a type")]
+struct Generic<'a> {
+    title: Option<String>,
+    text: Option<String>,
+    tags: Option<Vec<String>>,
+    /// As it was written, so that no number is rounded.
+    #[serde(borrow)]
+    payload: Option<&'a RawValue>,
+}
+
+fn generic_payload(body: &str) -> Result<&str> {
+    let generic: Generic<'_> = serde_json::from_str(body).map_err(|why| {
+        let why = why.to_string();
+        let why = tailpost_config::text::prefix(&why, 200);
+        Code::BadEnvelope.because(format!("title and text must be strings, and tags a list of them ({why})"))
+    })?;
+    Ok(generic.payload.map_or("null", RawValue::get))
 }
 
 impl Delivered {
@@ -39,11 +62,7 @@ impl Delivered {
         Ok(Self {
             key: own_key.map_or_else(|| data_encoding::HEXLOWER.encode(&Sha256::digest(body)), Into::into),
             event: Event::of(source, kind, name, &payload),
-            payload: if kind == SourceKind::Generic {
-                payload["payload"].to_string()
-            } else {
-                one_line(text)
-            },
+            payload: one_line(if kind == SourceKind::Generic { generic_payload(text)? } else { text }),
         })
     }
 }

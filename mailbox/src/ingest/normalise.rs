@@ -47,13 +47,7 @@ impl Event {
             SourceKind::Github | SourceKind::Gitea | SourceKind::Forgejo => forge(name, payload),
             SourceKind::Cairn => cairn(payload),
             SourceKind::Telegram => telegram(&payload["message"]),
-            SourceKind::Generic => Self {
-                kind: "generic".into(),
-                title: text(payload, &["/title"]),
-                text: text(payload, &["/text"]),
-                tags: texts(&payload["tags"], None),
-                ..Self::default()
-            },
+            SourceKind::Generic => generic(payload),
         };
         Self { source: source.into(), ..event }
     }
@@ -88,6 +82,21 @@ impl Event {
             .filter(is_governed)
             .find(|tag| !source.tags.contains(tag))
             .map(|tag| format!("the source's tags do not have '{tag}'"))
+    }
+}
+
+fn generic(body: &Value) -> Event {
+    let is_extra =
+        |(key, _): &(&String, &Value)| !["key", "title", "text", "tags", "payload"].contains(&key.as_str());
+    let extra = body.as_object().into_iter().flatten().filter(is_extra);
+    let extra: Map<_, _> = extra.map(|(key, value)| (key.clone(), value.clone())).collect();
+    Event {
+        kind: "generic".into(),
+        title: text(body, &["/title"]),
+        text: text(body, &["/text"]),
+        tags: texts(&body["tags"], None),
+        facts: (!extra.is_empty()).then(|| ("extra".into(), extra.into())).into_iter().collect(),
+        ..Event::default()
     }
 }
 
