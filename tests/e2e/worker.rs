@@ -261,3 +261,18 @@ fn ctrl_c_lets_a_run_finish_and_a_second_one_holds_it() {
         eventually("the run's end", || !is_alive(&solo.lines("runs")[0]));
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn closing_its_terminal_stops_a_worker_as_ctrl_c_does() {
+    let solo = office(&json!({}));
+    let id = solo.id("send @a job");
+    // The run tells its worker that the terminal has closed, and then finishes.
+    let plain = solo.command("work --agent a --complete-on-exit -- sh -c 'kill -HUP $PPID; echo finished'");
+    let words = [plain.get_program()].into_iter().chain(plain.get_args()).map(|word| word.to_str().unwrap());
+    let mut terminal = std::process::Command::new("script");
+    terminal.args(["--quiet", "--return", "--command", &shlex::try_join(words).unwrap(), "/dev/null"]);
+    let output = terminal.env("TAILPOST_HOME", &solo.home).env("SHELL", "/bin/sh").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(row(&solo, &id)["outcome"]["text"], "finished\n");
+}

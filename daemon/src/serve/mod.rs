@@ -140,19 +140,27 @@ pub(crate) async fn sleep_until(moment: Option<Time>) {
     }
 }
 
-/// Resolves at SIGTERM or Ctrl-C. The handlers are in place when this returns.
+/// Resolves at SIGTERM, Ctrl-C or the closing of its terminal. The handlers are in place when this returns.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
     #[cfg(unix)]
-    let (mut first, mut second) = {
+    let (mut first, mut second, mut third) = {
+        use std::io::IsTerminal;
         use tokio::signal::unix::{SignalKind, signal};
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+        // `nohup` takes the terminal away and ignores SIGHUP, which a handler would undo.
+        let has_terminal = std::io::stdout().is_terminal() || std::io::stderr().is_terminal();
+        let closed = if has_terminal { SignalKind::hangup() } else { SignalKind::terminate() };
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(closed)?)
     };
     #[cfg(windows)]
-    let (mut first, mut second) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_close()?);
+    let (mut first, mut second, mut third) = {
+        use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
+        (ctrl_break()?, ctrl_c()?, ctrl_close()?)
+    };
     Ok(async move {
         tokio::select! {
             _ = first.recv() => {}
             _ = second.recv() => {}
+            _ = third.recv() => {}
         }
     })
 }
