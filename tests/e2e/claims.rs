@@ -290,3 +290,18 @@ fn a_dispatch_in_doubt_is_held_even_with_requeue() {
         (&json!("claimed"), &doubt["handoff"]["marker"])
     );
 }
+
+#[test]
+fn an_agent_may_be_typed_with_its_at_sign_and_a_slip_is_pointed_out() {
+    let solo = office(&json!({}));
+    solo.ok("agents add @reviewer --apply");
+    assert_has(solo.ok("agents list"), "reviewer");
+    let sent = solo.run("send @reviewer hello --as @reviewer");
+    assert_eq!((sent.code, sent.stderr.as_str()), (Some(0), ""));
+    assert_eq!(solo.rows("inbox --agent @reviewer")[0]["from_agent"], "reviewer");
+    for line in ["inbox --agent reveiwer", "send @a hello --as reveiwer"] {
+        let output = solo.run(line);
+        assert_eq!(output.code, Some(0));
+        assert_has(output.stderr, "did you mean 'reviewer'?");
+    }
+}

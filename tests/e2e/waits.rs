@@ -147,3 +147,11 @@ fn why_shows_delivery_attempts_and_wakes_with_the_next_step() {
     }
     server.error("why nosuchmessage", "not_found");
 }
+
+#[test]
+fn an_interrupted_wait_still_gives_a_program_the_id() {
+    let solo = office(&json!({}));
+    let (waiter, id) = wait(&solo, &solo, "");
+    waiter.signal("INT");
+    assert_fails((waiter, id), "timeout");
+}

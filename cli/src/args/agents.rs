@@ -10,7 +10,7 @@ use super::policy::{Apply, Consent};
 #[derive(Args)]
 pub struct Which {
     /// The agent [default: the one that has this bridge, else the program's name]
-    #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true)]
+    #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
 }
 
@@ -85,7 +85,7 @@ pub enum Session {
     /// Record which session an agent is, for `agents` here and on peers
     Bind {
         /// The agent [default: self_agent]
-        #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true)]
+        #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true, value_parser = super::agent_name)]
         agent: Option<AgentName>,
         /// The session's id [default: $CODEX_THREAD_ID or $CLAUDE_CODE_SESSION_ID]
         #[arg(long, value_parser = short)]

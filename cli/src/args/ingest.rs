@@ -55,7 +55,7 @@ pub struct AddSource {
     #[arg(long, value_name = "ID", allow_negative_numbers = true)]
     pub chat_id: Option<i64>,
     /// For Telegram: the one agent that may write to the chat
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// How often it may wake one agent in an hour [default: wake_rate]
     #[arg(long, value_name = "N")]

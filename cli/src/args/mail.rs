@@ -39,10 +39,10 @@ pub struct Message {
     #[arg(long)]
     pub kind: Option<String>,
     /// The agent that sends it [default: self_agent, else on this machine operator]
-    #[arg(long = "as", visible_alias = "from", value_name = "AGENT")]
+    #[arg(long = "as", visible_alias = "from", value_name = "AGENT", value_parser = super::agent_name)]
     pub from_agent: Option<AgentName>,
     /// The agent that it is for
-    #[arg(long, visible_alias = "to")]
+    #[arg(long, visible_alias = "to", value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// A line that sums it up. With one, TEXT may be left out
     #[arg(long, value_parser = not_blank)]
@@ -147,7 +147,7 @@ pub struct Inbox {
     #[arg(long, conflicts_with_all = ["pending", "unresolved"], value_parser = work_state)]
     pub state: Vec<State>,
     /// Only one agent's mail
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// Only the newest N; with --pending, the oldest N
     #[arg(long, value_name = "N")]

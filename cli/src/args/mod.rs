@@ -93,7 +93,7 @@ pub enum Command {
     /// Serve one agent's mail as MCP tools, over standard input and output
     Mcp {
         /// The agent to act as [default: the one whose bridge fits the client, else self_agent]
-        #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true)]
+        #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true, value_parser = agent_name)]
         agent: Option<tailpost_config::AgentName>,
     },
     /// Wake a Codex thread
@@ -206,4 +206,9 @@ fn message_text(text: &str) -> Result<String, String> {
         return Err("there is no such option; to send this as text, put `--` before it".into());
     }
     Ok(text.into())
+}
+
+/// Listings write an agent as `@NAME`, so people type that too.
+fn agent_name(text: &str) -> Result<tailpost_config::AgentName, tailpost_config::Invalid> {
+    text.strip_prefix('@').unwrap_or(text).parse()
 }

@@ -73,7 +73,7 @@ pub struct Explain {
     /// The peer's name or address
     pub peer: Dest,
     /// The agent that it writes to [default: default_agent]
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// When: 23:30, 2027-03-01T23:30 or 2027-03-01T22:30:00Z, in the quiet hours' zone unless it says [default: now]
     #[arg(long, value_name = "TIME")]
@@ -113,7 +113,7 @@ pub struct WakeConfig {
     #[arg(long, value_name = "ZONE", group = "change")]
     pub tz: Option<Zone>,
     /// Apply --rate, --wake-max and the adapter options to this agent
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// How often one sender may wake one agent in an hour
     #[arg(long, value_name = "N", group = "change")]
@@ -181,11 +181,14 @@ pub struct Agents {
 
 #[derive(Subcommand)]
 pub enum AgentsAction {
+    /// List this machine's agents, which is the default
+    List,
     /// Add an agent, or add to one that exists
     Add(AddAgent),
     /// Remove an agent. Its mail stays
     Remove {
         /// The agent's name
+        #[arg(value_parser = super::agent_name)]
         name: AgentName,
         #[command(flatten)]
         consent: Apply,
@@ -195,6 +198,7 @@ pub enum AgentsAction {
 #[derive(Args)]
 pub struct AddAgent {
     /// The agent's name
+    #[arg(value_parser = super::agent_name)]
     pub name: AgentName,
     /// Give it the mail that names no agent
     #[arg(long)]

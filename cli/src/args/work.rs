@@ -22,7 +22,7 @@ pub fn not_blank(text: &str) -> Result<String, &'static str> {
 #[derive(Args)]
 pub struct Watch {
     /// Only one agent's mail
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// Go on from the `cursor` of a line seen before
     #[arg(long, value_name = "CURSOR")]
@@ -35,7 +35,7 @@ pub struct Claim {
     #[arg(allow_hyphen_values = true)]
     pub id: Option<String>,
     /// Whose mail to take [default: self_agent, else default_agent]
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: Option<AgentName>,
     /// How long the claim lasts without a heartbeat
     #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE, value_parser = lease)]
@@ -155,7 +155,7 @@ pub struct Resolve {
 #[derive(Args)]
 pub struct Work {
     /// Whose mail to work on
-    #[arg(long)]
+    #[arg(long, value_parser = super::agent_name)]
     pub agent: AgentName,
     /// Stop when nothing is left to claim
     #[arg(long)]

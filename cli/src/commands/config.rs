@@ -128,7 +128,7 @@ pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
             }
             out.end_rows("It has no agents.");
         }
-        None => {
+        None | Some(AgentsAction::List) => {
             for agent in app.agents() {
                 out.row(&agent, agent_row);
             }

@@ -28,6 +28,7 @@ pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
     } else {
         Limit::Newest
     });
+    super::warn_of_unknown(app, args.agent.as_ref());
     let filter = Filter { agent: args.agent, states: states.into() };
     let mut short_names = HashMap::new();
     app.list_inbox(&filter, limit.unwrap_or(Limit::All), |message| {
@@ -140,6 +141,12 @@ pub fn describe(out: &mut Printer, message: &Message) {
         out.field("file", format_args!("{} ({}, {whereabouts})", file.name, HumanBytes(file.size)));
     }
     out.quote(envelope.text());
+    if let Some(outcome) = message.work.as_ref().and_then(|work| work.outcome.as_ref()) {
+        out.field("outcome", format_args!("{} at {}", outcome.state, local(outcome.at)));
+        outcome.links.iter().for_each(|link| out.field("link", link));
+        outcome.files.iter().for_each(|path| out.field("file", path.display()));
+        out.quote(&outcome.text);
+    }
 }
 
 pub async fn watch(app: &App, args: Watch, out: &mut Printer) -> Result<()> {

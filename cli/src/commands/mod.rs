@@ -85,3 +85,12 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Peers => machine::peers(&app()?, out).await,
     }
 }
+
+/// A name that is not configured can send and get mail. But beside configured ones it is likely a slip.
+fn warn_of_unknown(app: &App, agent: Option<&tailpost_config::AgentName>) {
+    if let Some(Err(unknown)) =
+        agent.filter(|_| !app.config().agents.is_empty()).map(|it| app.require_inbox(it))
+    {
+        complain("warning", &unknown);
+    }
+}

@@ -39,6 +39,8 @@ pub async fn send(app: &App, mut args: mail::Send, out: &mut Printer) -> Result<
     }
     let draft = Draft { reply_to: args.reply_to, tracking, ..draft(app, &text, args.message)? };
     let occupants = if args.wait { app.occupants().await? } else { Vec::new() };
+    // A program is given the id only after the wait, so a signal must not end the command without it.
+    let interrupted = (args.wait && !out.is_text()).then(tailpost_daemon::serve::interruption).transpose()?;
     let mut sent = app.send(&dest, draft).await?;
     let Some(until) = until.filter(|_| refusal(&sent).is_none()) else { return report(&sent, is_tag, out) };
     let mut sent = sent.remove(0);
@@ -46,7 +48,12 @@ pub async fn send(app: &App, mut args: mail::Send, out: &mut Printer) -> Result<
         describe(out, &sent.row, false);
         out.flush();
     }
-    let waited = app.await_sent(&sent.row.id, until, args.timeout.map(|limit| limit.0), &occupants).await;
+    let waited = tokio::select! {
+        waited = app.await_sent(&sent.row.id, until, args.timeout.map(|limit| limit.0), &occupants) => waited,
+        Some(()) = async { interrupted?.await; Some(()) } => {
+            Err(Code::Timeout.because("the wait was interrupted"))
+        }
+    };
     let failure = waited
         .as_ref()
         .err()
@@ -122,6 +129,7 @@ fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
     let mail::Message {
         wake, kind, from_agent, title, tags, files: mail::Files { files, ttl_hours }, ..
     } = args;
+    super::warn_of_unknown(app, from_agent.as_ref());
     let payload = args.payload.map(|payload| read_json(app, "--payload", &payload)).transpose()?;
     let key = args
         .request_key

@@ -164,7 +164,7 @@ pub async fn prune(app: &App, args: &Prune, out: &mut Printer) -> Result<()> {
 pub async fn backup(app: &App, file: &Path, out: &mut Printer) -> Result<()> {
     out.result(&app.backup(file).await?, |out, it| {
         say!(out, "Wrote {} ({}).", it.path.display(), HumanBytes(it.bytes));
-        say!(out, "To restore it, unpack it with `tar -x` into a new, empty home.");
+        say!(out, "To restore it, unpack it with `tar -x` into a new home, made with `mkdir -m 700`.");
     });
     Ok(())
 }
