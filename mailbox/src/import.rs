@@ -115,12 +115,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Reads a copy made in `scratch`, because even a reader of a WAL database writes beside it.
-    pub fn read(path: &Path, scratch: &Path) -> Result<Option<Self>> {
+    /// Reads a copy made in our own home, because even a reader of a WAL database writes beside it.
+    pub fn read(path: &Path, home: &crate::Home) -> Result<Option<Self>> {
         if !path.exists() {
             return Ok(None);
         }
-        let folder = tempfile::tempdir_in(scratch)?;
+        let folder = tempfile::tempdir_in(home.state())?;
         for (from, to) in [(path.to_owned(), "ledger"), (path.with_extension("sqlite3-wal"), "ledger-wal")] {
             if from.exists() {
                 std::io::copy(
@@ -130,7 +130,7 @@ impl Ledger {
             }
         }
         let connection = rusqlite::Connection::open(folder.path().join("ledger"))?;
-        let db = crate::Db::of(&connection);
+        let db = crate::Db::of(&connection, home);
         let responses = "SELECT envelope, delivered_at IS NULL FROM response_outbox WHERE request_id = ?1 AND ?2
             UNION ALL SELECT envelope, 0 FROM response_events WHERE request_id = ?1 AND NOT ?2 UNION ALL SELECT ?3, 0 WHERE ?3 != ''";
         let sql = "SELECT id, direction = 'incoming', peer, port, envelope, record, submission, timed_out_at, latest FROM requests ORDER BY rowid";

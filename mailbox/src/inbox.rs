@@ -84,7 +84,7 @@ const SELECT: &str =
     LEFT JOIN work k ON k.seq = m.seq";
 
 impl Message {
-    fn read(row: &Row<'_>) -> Result<Self> {
+    fn read(row: &Row<'_>, home: &crate::Home) -> Result<Self> {
         let envelope: Envelope = row.json(1)?;
         let reason = row.get::<Option<String>>(9)?.map_or(Decision::AS_REQUESTED.into(), Into::into);
         Ok(Self {
@@ -100,7 +100,7 @@ impl Message {
             acked_at: row.maybe_time(11)?,
             wake_delivery: Wake::read(row, 12)?,
             files_fetched: row.count(18)? > 0,
-            work: Work::read(row, 19)?,
+            work: Work::read(row, 19)?.map(|work| work.in_folder(&home.message_dir(&envelope.id))),
             envelope,
         })
     }
@@ -156,11 +156,11 @@ pub(crate) const PAGE_BYTES: usize = 2 << 20;
 
 impl Db<'_> {
     pub fn message(&self, id: &MessageId) -> Result<Option<Message>> {
-        self.one(&format!("{SELECT} WHERE m.id = ?1"), [id], |row| Message::read(&row))
+        self.one(&format!("{SELECT} WHERE m.id = ?1"), [id], |row| Message::read(&row, self.1))
     }
 
     pub fn message_at(&self, seq: i64) -> Result<Message> {
-        self.one(&format!("{SELECT} WHERE m.seq = ?1"), [seq], |row| Message::read(&row))?
+        self.one(&format!("{SELECT} WHERE m.seq = ?1"), [seq], |row| Message::read(&row, self.1))?
             .ok_or_else(|| Code::Storage.because(format!("message {seq} is missing from the store")))
     }
 
@@ -190,7 +190,7 @@ impl Db<'_> {
         self.until(
             &sql,
             params,
-            |row| Message::read(&row),
+            |row| Message::read(&row, self.1),
             |message| {
                 bytes += message.json.get().len();
                 bytes > PAGE_BYTES

@@ -217,7 +217,7 @@ impl Tx<'_> {
         about: &MessageId,
         text: String,
         now: Time,
-    ) -> Result<()> {
+    ) -> Result<MessageId> {
         let (kind, reply_to) = (Some("notice".into()), Some(about.clone()));
         let notice = Envelope {
             kind,
@@ -227,7 +227,7 @@ impl Tx<'_> {
             agent,
             ..Envelope::new(now)
         };
-        self.accept(config, &Arrival::own(config, &notice, now), now).map(drop)
+        self.accept(config, &Arrival::own(config, &notice, now), now).map(|accepted| accepted.id)
     }
 
     /// Takes messages in order, and stops at the first that its sender should try again later.

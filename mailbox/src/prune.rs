@@ -16,13 +16,17 @@ const RECEIVED: &str = "FROM lanes l CROSS JOIN messages m INDEXED BY messages_b
         m.acked_at < ?1 AND NOT EXISTS (SELECT 1 FROM requests r, json_each(r.notes, '$.queued') q JOIN outbox o ON o.id = q.value
             WHERE r.id = m.id AND r.direction = 'incoming' AND o.state = 'queued'),
         m.received_at < ?1 AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.id = m.envelope ->> 'reply_to' AND r.direction = 'outgoing'
-            AND NOT coalesce(unixepoch(r.progress ->> 'final_at') * 1000 < ?1, 0)))";
+            AND NOT (coalesce(unixepoch(r.progress ->> 'final_at') * 1000 < ?1, 0) AND NOTICE_IS_READ)))";
 
 /// A sent message that is over, and whose files nobody may still come for. Refused and expired ones stay listed.
 const SENT: &str = "FROM outbox o WHERE o.seq > ?2 AND o.state IN ('delivered', 'cancelled') AND o.ended_at < ?1 AND NOT o.pruned
     AND NOT EXISTS (SELECT 1 FROM offers f WHERE f.id = o.id AND o.state = 'delivered' AND coalesce(f.expires_at > ?3, 1))
     AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.id = o.id AND r.direction = 'outgoing'
-        AND NOT coalesce(unixepoch(r.progress ->> 'final_at') * 1000 < ?1, r.due_at IS NULL AND r.deadline < ?1))";
+        AND NOT (coalesce(unixepoch(r.progress ->> 'final_at') * 1000 < ?1, r.due_at IS NULL AND r.deadline < ?1) AND NOTICE_IS_READ))";
+
+/// The request `r` has no pending notice that points to it.
+const NOTICE_IS_READ: &str = "NOT EXISTS (SELECT 1 FROM messages n JOIN lanes nl ON nl.id = n.lane
+    WHERE n.id = r.notes ->> 'notice' AND nl.state IN ('ready', 'claimed', 'held'))";
 
 const EVENTS: &str = "FROM event_payloads p CROSS JOIN events e USING (seq)
     WHERE p.seq > ?2 AND e.received_at < ?1 AND e.state IN ('routed', 'dropped', 'unmatched')";
@@ -80,6 +84,7 @@ impl Db<'_> {
             Shelf::Sent => ("o.seq, o.id, octet_length(o.envelope)", SENT, now.millis()),
             Shelf::Events => ("p.seq, e.id, octet_length(p.payload) + 0 * ?3", EVENTS, 0),
         };
+        let rows = rows.replace("NOTICE_IS_READ", NOTICE_IS_READ);
         self.all(
             &format!("SELECT {columns} {rows} ORDER BY 1 LIMIT {AT_ONCE}"),
             (cutoff.millis(), after, third),
@@ -94,7 +99,7 @@ impl Tx<'_> {
         let Old { seq, id, .. } = old;
         if shelf == Shelf::Events {
             self.run("DELETE FROM event_payloads WHERE seq = ?1", [seq])?;
-            self.run("UPDATE events SET event = json_set(event, '$.text', '') WHERE seq = ?1", [seq])?;
+            self.run("UPDATE events SET event = json_remove(json_set(event, '$.text', ''), '$.extra') WHERE seq = ?1", [seq])?;
             return Ok(Vec::new());
         }
         let direction = if shelf == Shelf::Sent { "outgoing" } else { "incoming" };

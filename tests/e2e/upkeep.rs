@@ -117,6 +117,24 @@ fn prune_frees_only_finished_mail_and_a_repeat_is_still_a_repeat() {
     assert_eq!(laptop.post(&server, &json!({"id": "large-message-0", "text": "other"})).status, 409);
     assert_eq!(server.id("send localhost once --request-key nightly"), keyed);
     assert_eq!(server.texts(), ["pending"]);
+    assert_has(server.error(&format!("why {keyed}"), "not_found"), "has been pruned");
+}
+
+#[test]
+fn a_result_is_not_pruned_until_its_notice_has_been_read() {
+    let solo = World::new().node("solo", |_| {});
+    solo.configure(&json!({"agents": {"a": {}, "lead": {}}}));
+    std::fs::write(solo.world.path("report"), "the report").unwrap();
+    let id = solo.id("request send @a question --as lead --notify");
+    let response = solo.json(&format!("request respond {id} answer --file report"))["response_id"].clone();
+    solo.ok(&format!("ack {id}"));
+    solo.ok("prune --older-than 0s --apply");
+    assert_has(solo.ok(&format!("request wait {id}")), "answer");
+    assert_eq!(std::fs::read_to_string(solo.ok(&format!("fetch {response}")).trim()).unwrap(), "the report");
+
+    solo.ok(&format!("ack {}", solo.rows("inbox --pending --agent lead")[0]["id"]));
+    solo.ok("prune --older-than 0s --apply");
+    solo.error(&format!("request status {id}"), "not_found");
 }
 
 #[test]
@@ -152,4 +170,45 @@ fn a_backup_of_a_running_daemon_restores_mail_files_and_the_outbox() {
     away.serve();
     server.serve();
     eventually("the delivery", || away.texts() == ["queued"]);
+}
+
+#[test]
+fn a_backup_restored_elsewhere_is_private_and_names_its_own_files() {
+    let world = World::new();
+    let (old, new) = (world.node("old", |_| {}), world.node("new", |_| {}));
+    old.configure(&json!({"agents": {"a": {}}}));
+    let id = old.id("send @a job");
+    old.ok(r#"work --agent a --drain --complete-on-exit -- sh -c 'echo all well; cd "$TAILPOST_RESULT_FILES"; :>made'"#);
+    old.ok("backup old/inbox/backup.tar");
+    let mut tar = Command::new("tar");
+    assert!(
+        tar.arg("-xf")
+            .arg(old.home.join("inbox/backup.tar"))
+            .current_dir(&new.home)
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_eq!(
+        new.home
+            .join("inbox")
+            .read_dir()
+            .unwrap()
+            .filter(|it| it.as_ref().unwrap().path().extension() == Some("part".as_ref()))
+            .count(),
+        0
+    );
+
+    let row = &new.rows("inbox")[0];
+    for path in [&row["artifacts"][0], &row["outcome"]["files"][0]]
+        .map(|it| std::path::Path::new(it.as_str().unwrap()))
+    {
+        assert!(path.starts_with(&new.home), "{}", path.display());
+        for part in path.ancestors().take_while(|part| *part != new.home) {
+            assert_eq!(part.metadata().unwrap().permissions().mode() % 0o100, 0, "{}", part.display());
+        }
+    }
+    for words in ["| all well", row["outcome"]["files"][0].as_str().unwrap()] {
+        assert_has(new.ok(&format!("show {id}")), words);
+    }
 }

@@ -28,13 +28,19 @@ impl App {
                 .hint("a backup never overwrites; choose a new name")
         })?;
         let _nothing_removed = self.lock_files().await?;
+        // What an interrupted backup leaves is mail too, so its name says whose it is.
+        let stem = path.with_added_extension("draft-");
+        let scratch = || {
+            let name = stem.file_name().unwrap_or_default();
+            tempfile::Builder::new().prefix(name).suffix(".part").tempfile_in(folder).map_err(|error| {
+                Code::Storage.because(format!("cannot write in {}: {error}", folder.display()))
+            })
+        };
+        let (store, draft) = (scratch()?, scratch()?);
         // The store is copied first, so every file that it knows of is already there.
-        let store = tempfile::NamedTempFile::new_in(folder).map_err(|error| {
-            Code::Storage.because(format!("cannot write in {}: {error}", folder.display()))
-        })?;
         self.read(|db| db.copy_to(store.path()))?;
-        let draft = tempfile::NamedTempFile::new_in(folder)?;
         let (mut archive, mut files) = (tar::Builder::new(io::BufWriter::new(draft.as_file())), 0);
+        let mut last = PathBuf::new();
         let mut add = |source: &Path, name: &Path| {
             let file = match fs_err::File::open(source) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -42,8 +48,17 @@ impl App {
             };
             let mut header = tar::Header::new_gnu();
             header.set_metadata(&file.metadata()?);
+            // Without entries of their own, the folders would be restored open to everyone.
+            let folders: Vec<_> = name.ancestors().skip(1).take_while(|it| !last.starts_with(it)).collect();
+            for folder in folders.into_iter().rev() {
+                let mut header = header.clone();
+                header.set_entry_type(tar::EntryType::Directory);
+                header.set_size(0);
+                header.set_mode(0o700);
+                archive.append_data(&mut header, folder, io::empty())?;
+            }
             header.set_mode(0o600);
-            files += 1;
+            (files, last) = (files + 1, name.into());
             // A run's output may be growing, and an entry must be exactly as long as its header says.
             let size = header.size()?;
             Ok(archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(size))?)

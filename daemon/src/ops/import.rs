@@ -235,9 +235,7 @@ impl Import<'_> {
     }
 
     async fn ledger(&mut self) -> Result<()> {
-        let Some(ledger) =
-            Ledger::read(&self.folder.join("requests/ledger.sqlite3"), &self.app.home.state())?
-        else {
+        let Some(ledger) = Ledger::read(&self.folder.join("requests/ledger.sqlite3"), &self.app.home)? else {
             return Ok(());
         };
         for request in ledger.requests {

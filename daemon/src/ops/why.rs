@@ -45,8 +45,12 @@ impl App {
         self.tick().await?;
         let id = match self.message(typed) {
             Err(error) if error.code == Code::NotFound => {
-                let sent = self.read(|db| db.find_entry(typed));
-                sent.map_err(|other| if other.code == Code::NotFound { error } else { other })?.envelope.id
+                // Local mail that was pruned from the inbox may still have its receipt.
+                match self.read(|db| db.find_entry(typed)) {
+                    Ok(sent) if self.read(|db| db.message(sent.id()))?.is_none() => sent.envelope.id,
+                    Err(other) if other.code != Code::NotFound => return Err(other),
+                    _ => return Err(error),
+                }
             }
             found => found?.envelope.id,
         };

@@ -58,6 +58,9 @@ pub(crate) struct Notes {
     /// The ending that the last notice told of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notified: Option<String>,
+    /// That notice. It only points to the request, which is not pruned until it has been read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<MessageId>,
     /// A response has come unasked, so the way back is open.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub pushed: bool,

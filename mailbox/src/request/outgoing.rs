@@ -154,6 +154,8 @@ impl Tx<'_> {
         let (id, peer) = (&request.id, &entry.line.name);
         let text = format!("Request {id} to {peer}: {ending}. See `tailpost request status {id}`.");
         request.notes.notified = Some(ending);
-        self.give_notice(config, entry.envelope.from_agent.clone(), id, text, now)
+        request.notes.notice =
+            Some(self.give_notice(config, entry.envelope.from_agent.clone(), id, text, now)?);
+        Ok(())
     }
 }

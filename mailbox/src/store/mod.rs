@@ -44,7 +44,6 @@ impl Effects {
 /// A write transaction. Operations check first and write second, so a refusal leaves it clean.
 pub struct Tx<'a> {
     db: Db<'a>,
-    home: &'a Home,
     free_bytes: Option<u64>,
     harmless: u64,
     pub(crate) tally: Tally,
@@ -80,44 +79,42 @@ impl Store {
         Ok(Self { connection, home: home.clone(), gate, bell })
     }
 
+    fn db(&self) -> Db<'_> {
+        Db(&self.connection, &self.home)
+    }
+
     /// Reads from one snapshot. Keep it short: while it lasts, the log cannot be recycled.
     pub fn read<T>(&self, query: impl FnOnce(&Db<'_>) -> Result<T>) -> Result<T> {
-        let db = Db(&self.connection);
+        let db = self.db();
         db.run("BEGIN", [])?;
-        let _end = Rollback(Db(&self.connection));
+        let _end = Rollback(self.db());
         schema::check(&db)?;
         query(&db)
     }
 
     /// Copies what it can from the log into the database, without holding up any writer.
     pub fn checkpoint(&self) -> Result<()> {
-        Db(&self.connection).one("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())).map(drop)
+        self.db().one("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())).map(drop)
     }
 
     /// Shrinks the log's file to nothing, unless others are using it just now.
     pub fn empty_log(&mut self) -> Result<()> {
         self.connection.busy_handler(Some(|times| times < 1000 && wait_a_moment(times)))?;
-        Db(&self.connection).one("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(())).map(drop)
+        self.db().one("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(())).map(drop)
     }
 
     /// Commits `change` to disk, and rings the bell. An error undoes all of it.
     pub fn write<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
-        let db = Db(&self.connection);
+        let db = Db(&self.connection, &self.home);
         // A turnstile: whoever waits for the write lock holds the gate, so a busy daemon cannot cut in.
         FileExt::lock_exclusive(self.gate.file())?;
         let begun = db.run("BEGIN IMMEDIATE", []);
-        let _end = Rollback(Db(&self.connection));
+        let _end = Rollback(Db(&self.connection, &self.home));
         FileExt::unlock(self.gate.file())?;
         begun?;
         schema::check(&db)?;
-        let mut tx = Tx {
-            db,
-            home: &self.home,
-            free_bytes: None,
-            harmless: 0,
-            tally: Tally::default(),
-            effects: Effects::default(),
-        };
+        let mut tx =
+            Tx { db, free_bytes: None, harmless: 0, tally: Tally::default(), effects: Effects::default() };
         let before = tx.changes();
         let result = change(&mut tx)?;
         tx.flush()?;
@@ -162,7 +159,7 @@ impl Tx<'_> {
     pub fn check_space(&mut self, adding: u64, reserve: u64) -> Result<()> {
         let free = match self.free_bytes {
             Some(free) => free,
-            None => self.home.free_bytes()?,
+            None => self.db.1.free_bytes()?,
         };
         self.free_bytes = Some(home::room_left(free, adding, reserve)?);
         Ok(())

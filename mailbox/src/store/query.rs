@@ -12,7 +12,7 @@ use tailpost_config::{Time, text};
 use crate::{Code, MessageId, Result, Tx};
 
 /// The store, inside a transaction. Each module adds its own queries.
-pub struct Db<'a>(pub(super) &'a Connection);
+pub struct Db<'a>(pub(super) &'a Connection, pub(crate) &'a crate::Home);
 
 pub(crate) struct Row<'a>(&'a rusqlite::Row<'a>);
 
@@ -94,8 +94,8 @@ pub enum Meta {
 
 impl<'a> Db<'a> {
     /// Another program's database.
-    pub(crate) fn of(connection: &'a Connection) -> Self {
-        Self(connection)
+    pub(crate) fn of(connection: &'a Connection, home: &'a crate::Home) -> Self {
+        Self(connection, home)
     }
 
     /// Gives the number of rows changed.

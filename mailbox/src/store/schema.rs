@@ -28,11 +28,11 @@ pub(super) fn check(db: &Db<'_>) -> Result<()> {
 }
 
 pub(super) fn prepare(connection: &Connection, home: &Home, role: Bell) -> Result<()> {
-    if version(&Db(connection))? == MIGRATIONS.len() {
+    if version(&Db(connection, home))? == MIGRATIONS.len() {
         return Ok(());
     }
     let _alone = home.lock("gate")?;
-    let from = version(&Db(connection))?;
+    let from = version(&Db(connection, home))?;
     // An older daemon must not find the tables changed under it.
     let migrating = (1..MIGRATIONS.len()).contains(&from) && role == Bell::Command;
     let _no_daemon = migrating.then(|| home.lock_daemon()).transpose()?;

@@ -33,6 +33,17 @@ impl Work {
         let Some(work) = row.json::<Option<Self>>(first)? else { return Ok(None) };
         Ok(Some(Self { token: row.get(first + 1)?, due_at: row.maybe_time(first + 2)?, ..work }))
     }
+
+    /// With its paths in the message's present folder, since a home may be moved or restored elsewhere.
+    pub(crate) fn in_folder(mut self, folder: &std::path::Path) -> Self {
+        let outputs = self.attempts.iter_mut().flat_map(|it| &mut it.run).flat_map(|run| &mut run.artifacts);
+        for path in outputs.chain(self.outcome.iter_mut().flat_map(|outcome| &mut outcome.files)) {
+            // Each is in a run's or a result's folder, directly below the message's.
+            let inner = path.ancestors().nth(2).and_then(|old| path.strip_prefix(old).ok());
+            *path = folder.join(inner.unwrap_or(path));
+        }
+        self
+    }
 }
 
 impl Db<'_> {
