@@ -29,7 +29,8 @@ pub struct Sent {
 /// Sends one thing after another until it is `over`. Now and then it kills the command.
 pub fn talk(from: &Host, to: &Host, mut random: StdRng, over: &AtomicBool) -> Vec<Sent> {
     let (from, to, mut all) = (&from.machine, &to.machine, Vec::new());
-    while !over.load(Ordering::SeqCst) {
+    // Even a short run on a slow machine must send some of each kind.
+    while !over.load(Ordering::SeqCst) || all.len() < 10 {
         let text = format!("{}-{}-{}", from.name, to.name, all.len());
         let (agent, options) = match random.random_range(0..10) {
             0..3 => ("mail", ""),
