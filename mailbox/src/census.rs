@@ -37,8 +37,9 @@ impl Db<'_> {
                 "wakes w CROSS JOIN messages m USING (seq) {ready} AND w.state IN ('failed', 'uncertain')"
             ))?,
             wakes_held_back: count(&format!(
-                "(SELECT lane, wake_reason FROM messages ORDER BY seq DESC LIMIT 1000) m {ready}
-                AND (wake_reason = 'quiet hours' OR wake_reason LIKE 'rate limit%')"
+                "(SELECT seq, lane, wake_reason FROM messages ORDER BY seq DESC LIMIT 1000) m {ready}
+                AND (wake_reason = 'quiet hours' OR wake_reason LIKE 'rate limit%')
+                AND NOT EXISTS (SELECT 1 FROM wakes w WHERE w.seq = m.seq AND w.state != 'deferred')"
             ))?,
             undelivered: count("outbox WHERE state IN ('refused', 'expired')")?,
             events_waiting: count("events WHERE state IN ('quarantined', 'failed')")?,

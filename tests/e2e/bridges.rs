@@ -171,6 +171,37 @@ fn catch_up_gives_one_wake_for_all_that_was_held_back() {
         ids.iter().all(|id| ["delivered", "skipped"].contains(&wake(&server, id)["state"].as_str().unwrap()))
     });
     assert_eq!(server.lines("ran"), [ids[0].as_str(), &ids[2]]);
+    assert_has(server.ok(&format!("why {}", ids[3])), &format!("one catch-up wake, for {}", ids[2]));
+    assert!(!server.ok("status").contains("held back"));
+}
+
+#[test]
+fn catch_up_serves_each_adapter_and_obeys_caps_that_were_lowered_meanwhile() {
+    let adapter = |name: &str| script(&format!("echo {name} >> ran"));
+    let mut config = json!({
+        "wake_rate": 0,
+        "wake_policy": {"catch_up": true, "default_max": "now"},
+        "agents": {
+            "both": {"wake_adapter": adapter("own"), "excluded_kinds": ["ping"], "excluded_kind_adapter": adapter("other")},
+            "muted": {"wake_adapter": adapter("muted")},
+            "remote": {"wake_adapter": adapter("remote")},
+        },
+    });
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.daemon("server", &config));
+    let allowed = ["--kind ping", ""].map(|kind| server.id(&format!("send @both x --wake now {kind}")));
+    let capped = [server.id("send @muted x --wake now"), laptop.id("send server/remote x --wake now")];
+    assert_has(server.ok(&format!("why {}", capped[0])), "put off");
+
+    (config["wake_rate"], config["wake_policy"]["default_max"]) = (10.into(), "batch".into());
+    config["agents"]["muted"]["wake_max"] = "batch".into();
+    server.configure(&config);
+    for (ids, state) in [(allowed, "delivered"), (capped, "skipped")] {
+        eventually(state, || ids.iter().all(|id| wake(&server, id)["state"] == state));
+    }
+    let mut ran = server.lines("ran");
+    ran.sort();
+    assert_eq!(ran, ["other", "own"]);
 }
 
 #[test]

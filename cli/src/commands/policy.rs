@@ -41,6 +41,9 @@ fn show(out: &mut Printer, policy: &Policy) {
         "rate",
         format_args!("{} an hour for each sender and agent", text::count(policy.wake_rate, "wake")),
     );
+    if policy.wake_policy.catch_up {
+        out.field("catch up", "one wake for what quiet hours or the rate held back");
+    }
     if !policy.agents.is_empty() {
         say!(out, "");
         policy.agents.iter().for_each(|agent| agent_row(out, agent));

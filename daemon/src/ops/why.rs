@@ -5,6 +5,7 @@ use tailpost_config::{Time, WakeLevel, text};
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route};
 use tailpost_mailbox::request::{Direction, Progress};
+use tailpost_mailbox::wakes::WakeState;
 use tailpost_mailbox::work::{Attempt, Ending, Work};
 use tailpost_mailbox::{Code, MessageId, Result};
 
@@ -195,6 +196,8 @@ fn arrival(timeline: &mut Timeline, message: &Message) {
     timeline.add(at, "level", format!("{}, {}{rule}", wake.effective, wake.reason));
     if wake.effective == WakeLevel::Now && message.wake_delivery.is_none() {
         timeline.add(at, "wake", "the agent had no wake adapter");
+    } else if message.wake_delivery.as_ref().is_some_and(|wake| wake.state == WakeState::Deferred) {
+        timeline.add(at, "wake", "put off: with catch_up, it runs once the rules allow it");
     }
 }
 

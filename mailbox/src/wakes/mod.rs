@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use rusqlite::params;
 use serde::Serialize;
-use tailpost_config::{Adapter, Config, Time, access};
+use tailpost_config::wake::PeerCap;
+use tailpost_config::{Adapter, Config, Time, WakeLevel, access};
 
 use crate::history::Event;
 use crate::inbox::{Message, State};
@@ -108,6 +109,13 @@ pub(crate) fn rate_key(sender: &Sender, envelope: &Envelope) -> String {
         (Sender::Local, Some(agent)) => format!("{}/{agent}", sender.key()),
         _ => sender.key(),
     }
+}
+
+/// Whether the sender's or the agent's cap is below `now`. Either may have been lowered since the arrival.
+fn is_capped(config: &Config, message: &Message) -> bool {
+    let peer = message.sender.peer().map(|peer| PeerCap::of(config, peer).max);
+    let agent = config.agent(message.to.agent.as_ref()).wake_max;
+    peer.into_iter().chain(agent).any(|max| max < WakeLevel::Now)
 }
 
 /// A wake that waits for its time.
@@ -219,6 +227,9 @@ impl Tx<'_> {
             _ if !by_hand && message.sender.peer().is_some_and(is_refused) => {
                 (WakeState::Skipped, "the access policy now refuses its sender".into())
             }
+            _ if !by_hand && is_capped(config, &message) => {
+                (WakeState::Skipped, "the wake rules no longer allow it".into())
+            }
             _ if is_deferred && !config.wake_policy.catch_up => {
                 (WakeState::Skipped, "catch_up has been switched off".into())
             }
@@ -262,17 +273,22 @@ impl Tx<'_> {
         Ok(at > now)
     }
 
-    /// Whether a deferred wake may go now. If so, it stands for all of its agent's.
+    /// Whether a deferred wake may go now. If so, it stands for all of its agent's that have its adapter.
     fn catch_up(&mut self, config: &Config, message: &Message, now: Time) -> Result<bool> {
         if self.defer_wake(config, message, now)? {
             return Ok(false);
         }
         self.grant_wake(&rate_key(&message.sender, &message.envelope), message.agent(), now)?;
-        self.run(
-            "UPDATE wakes SET state = 'skipped', error = 'one catch-up wake, for ' || ?3 || ', stands for it', at = ?4
-            WHERE state = 'deferred' AND agent = ?1 AND seq != ?2 AND adapter = (SELECT adapter FROM wakes WHERE seq = ?2)",
-            (message.agent(), message.seq, message.id(), now.millis()),
-        )?;
+        self.note(message.id(), Event::Wake, "catch_up: the rules now allow it", now)?;
+        let adapter = |it: &Message| config.adapter_for_kind(it.to.agent.as_ref(), it.envelope.kind());
+        let why = format!("one catch-up wake, for {}, stands for it", message.id());
+        let sql = "SELECT seq FROM wakes WHERE state = 'deferred' AND agent = ?1 AND seq != ?2";
+        for seq in self.all(sql, (message.agent(), message.seq), |row| row.get(0))? {
+            let other = self.message_at(seq)?;
+            if adapter(&other) == adapter(message) {
+                self.set_wake(&other, WakeState::Skipped, Some(&why), now, now)?;
+            }
+        }
         Ok(true)
     }
 
