@@ -32,6 +32,14 @@ impl<'a> Secret<'a> {
     }
 }
 
+/// People paste the secret itself where its variable's name belongs, so the text is not repeated.
+pub(crate) const NOT_A_VARIABLE: &str =
+    "an _env key takes a variable's name (letters, digits and _), not its value";
+
+pub(crate) fn is_variable(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+}
+
 impl fmt::Display for Secret<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -160,6 +168,11 @@ impl Adapter {
             Self::Claude(_) => None,
             Self::Webhook(hook) if hook.url_env.is_some() == hook.url_file.is_some() => {
                 Some("a webhook needs exactly one of url_env and url_file")
+            }
+            Self::Webhook(hook)
+                if !hook.url_env.iter().chain(&hook.secret_env).all(|name| is_variable(name)) =>
+            {
+                Some(NOT_A_VARIABLE)
             }
             Self::Webhook(hook) => (hook.secret_env.is_some() && hook.secret_file.is_some())
                 .then_some("a webhook takes secret_env or secret_file, not both"),

@@ -46,7 +46,12 @@ impl FromStr for Zone {
     fn from_str(name: &str) -> Result<Self, Invalid> {
         TimeZone::get(name.trim()).map(Self).map_err(|_| {
             let known: Vec<String> = jiff::tz::db().available().map(|zone| zone.to_string()).collect();
-            let like = text::nearest(name, known.iter().map(String::as_str)).unwrap_or("Europe/Berlin");
+            let city = format!("/{}", name.trim().replace(' ', "_").to_lowercase());
+            let known = || known.iter().map(String::as_str);
+            let like = known()
+                .find(|zone| zone.to_lowercase().ends_with(&city))
+                .or_else(|| text::nearest(name, known()));
+            let like = like.unwrap_or("Europe/Berlin");
             Invalid(format!("'{name}' is not an IANA time zone, such as {like}"))
         })
     }

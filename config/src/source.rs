@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::adapter::{NOT_A_VARIABLE, is_variable};
 use crate::{AgentName, Dest, Rule, Secret, UserPath};
 
 #[derive(
@@ -100,6 +101,7 @@ impl Source {
                 self.secrets().count() == 0 && self.allow.is_empty(),
                 "it needs secret_file or secret_env: no source is unauthenticated",
             ),
+            (!self.secret_env.iter().all(|name| is_variable(name)), NOT_A_VARIABLE),
             (self.secrets().count() > 2, "at most two secrets are valid at once"),
             (
                 self.has_authors() && self.authors.is_empty(),

@@ -108,3 +108,32 @@ fn a_misspelled_key_stops_a_first_start() {
     ");
     assert_eq!(machine.json("config schema")["additionalProperties"], false);
 }
+
+#[test]
+fn a_plan_says_when_a_rule_will_not_do_what_it_seems_to() {
+    let world = World::new();
+    let (_laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
+    server.ok("wake-config --peer-max user:me@example.com=now --apply");
+    assert_has(server.ok("wake-config --peer-max laptop=none"), "laptop still gets now");
+    assert!(
+        !server.ok("wake-config --peer-max laptop=none --before user:me@example.com").contains("still gets")
+    );
+    server.error("wake-config --agent codex --peer-max laptop=now", "usage");
+    assert_has(server.ok("wake-config --agent codex --exec true --peer-max laptop=now"), "for every agent");
+    server.ok("policy set --deny laptop --apply");
+    assert_has(server.ok("policy set --allow laptop"), "laptop is still refused");
+    assert_has(server.ok("wake-config --peer-max laptop=now"), "not admitted");
+}
+
+#[test]
+fn a_webhook_keeps_its_header_and_takes_no_secret_for_a_variable() {
+    let server = World::new().node("server", |_| {});
+    server.configure(&json!({"wake_adapter": {"type": "webhook", "url_env": "OLD", "header": "X-Key"}}));
+    server.ok("wake-config --webhook --url-env NEW --replace --apply");
+    for line in ["wake-config --webhook --replace --url-env", "source add ci --type generic --secret-env"] {
+        let error = server.error(&format!("{line} 123:s3cret --apply"), "usage");
+        assert!(!error.to_string().contains("s3cret"), "{error}");
+    }
+    let saved: serde_json::Value = serde_json::from_str(&server.lines("config.json").concat()).unwrap();
+    assert_eq!(saved["wake_adapter"], json!({"type": "webhook", "url_env": "NEW", "header": "X-Key"}));
+}

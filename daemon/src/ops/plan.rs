@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 use tailpost_config::edit::{EditError, Editor};
 use tailpost_config::lint::{self, Warning};
-use tailpost_config::{Config, Host, Rule, Term};
+use tailpost_config::{Config, Host, Principal, Rule, Term};
 use tailpost_mailbox::home::{Keep, Lock, replace_file};
 use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Node;
@@ -118,6 +118,12 @@ impl App {
             "\"{rule}\" is written as \"{pinned}\", so that a later holder of the name gains nothing"
         ));
         Ok(pinned)
+    }
+
+    /// The machine that a rule names, if it is a bare name and Tailscale knows it.
+    pub(crate) async fn named_by(&self, rule: &Rule) -> Option<Principal> {
+        let node = self.resolve(&Host::Name(rule.bare_name()?.into())).await.ok()?;
+        self.whois(&self.last_me().ok()??, &node).await.ok()
     }
 
     pub fn check_config(&self) -> Result<Checked> {

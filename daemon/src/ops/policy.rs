@@ -80,6 +80,15 @@ impl App {
             }
             draft.editor.push(&["deny"], by_id.as_ref().unwrap_or(rule));
         }
+        for rule in &change.allow {
+            if let Some(peer) = self.named_by(rule).await
+                && let Some(deny) = draft.config()?.deny.iter().find(|deny| deny.denies(&peer).is_ok())
+            {
+                draft
+                    .notes
+                    .push(format!("{rule} is still refused, because deny has \"{deny}\"; see --remove"));
+            }
+        }
         // In the file, `allow` implies a mode. A command must not lock peers out, or let them in, that way.
         let mode = draft.before.access_mode();
         if change.mode.is_none() && draft.config()?.access_mode() != mode {

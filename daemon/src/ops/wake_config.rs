@@ -1,6 +1,7 @@
 //! `wake-config`: who may wake whom, when, and with what.
 
-use tailpost_config::{Adapter, AgentName, ClockTime, Config, Rule, WakeLevel, Zone};
+use tailpost_config::wake::PeerCap;
+use tailpost_config::{Adapter, AgentName, ClockTime, Config, Principal, Rule, WakeLevel, Zone, access};
 use tailpost_mailbox::{Code, Result};
 
 use super::plan::{Consent, Draft, Plan, edit_error, written_as};
@@ -29,13 +30,50 @@ pub enum Quiet {
     Between(ClockTime, ClockTime),
 }
 
+impl WakeChange {
+    /// `--agent` beside a peer rule reads as a grant for that agent alone, which it is not.
+    fn scope(&self) -> Result<Option<String>> {
+        let Some(agent) = &self.agent else { return Ok(None) };
+        if self.rate.is_none() && self.wake_max.is_none() && self.adapter.is_none() && !self.remove_adapter {
+            return Err(Code::Usage
+                .because(
+                    "peer rules and quiet hours hold for every agent, so --agent has nothing to apply to",
+                )
+                .hint("leave it out; --wake-max and `agents add --accept-from` restrict one agent"));
+        }
+        let is_general =
+            !self.peer_max.is_empty() || self.default_max.is_some() || self.quiet_hours.is_some();
+        Ok(is_general
+            .then(|| format!("peer rules and quiet hours hold for every agent, not only for '{agent}'")))
+    }
+}
+
+/// Why a peer that has just been given the cap `max` will not have it.
+fn why_idle(config: &Config, peer: &Principal, max: WakeLevel) -> Option<String> {
+    let (name, cap) = (peer.label(), PeerCap::of(config, peer));
+    if let Some(first) = cap.rule.filter(|_| cap.max != max) {
+        return Some(format!(
+            "{name} still gets {}, because \"{first}\" matches it first; add --before '{first}'",
+            cap.max
+        ));
+    }
+    let refused = access::admit(config, peer).err().filter(|_| max == WakeLevel::Now)?;
+    Some(format!("{name} can wake nobody while it is not admitted: {refused}"))
+}
+
 impl App {
     pub async fn wake_config(&self, change: WakeChange, consent: Consent) -> Result<Plan> {
         let mut draft = self.draft(consent)?;
+        draft.notes.extend(change.scope()?);
         draft.set_some(&["wake_policy", "default_max"], change.default_max)?;
         self.edit_peer_rules(&change, &mut draft).await?;
         edit_quiet_hours(&change, &mut draft)?;
         self.edit_agent(&change, &mut draft)?;
+        for (typed, max) in &change.peer_max {
+            if let Some(peer) = self.named_by(typed).await {
+                draft.notes.extend(why_idle(&draft.config()?, &peer, *max));
+            }
+        }
         self.finish(draft)
     }
 
@@ -78,7 +116,14 @@ impl App {
         }
         draft.set_some(&path("wake_rate"), change.rate)?;
         draft.set_some(&path("wake_max"), change.wake_max)?;
-        draft.set_some(&path("wake_adapter"), change.adapter.as_ref())?;
+        let (mut adapter, old) = (change.adapter.clone(), draft.editor.get(&path("wake_adapter")));
+        // No option sets these two, so a new URL must not lose them.
+        if let (Some(Adapter::Webhook(new)), Some(Ok(Adapter::Webhook(old)))) =
+            (&mut adapter, old.map(serde_json::from_value))
+        {
+            (new.header, new.scheme) = (old.header, old.scheme);
+        }
+        draft.set_some(&path("wake_adapter"), adapter)?;
         if change.remove_adapter {
             draft.editor.remove(&path("wake_adapter"));
         }
