@@ -120,6 +120,15 @@ fn a_new_bot_may_use_an_old_ones_message_ids() {
 }
 
 #[test]
+fn media_is_named_and_telegrams_own_notices_are_not_the_owners_word() {
+    let (bot, hub) = Bot::start(OWNER);
+    bot.say(1, OWNER, &json!({"new_chat_members": [{"id": 8}]}));
+    bot.say(2, OWNER, &json!({"voice": {"duration": 3}}));
+    assert_eq!(mail(&hub, 1, "text_preview"), ["(voice, with no text)"]);
+    assert_eq!(hub.rows("events --state unmatched")[0]["kind"], "chat_service");
+}
+
+#[test]
 fn the_owners_chat_is_forwarded_and_any_other_is_told_its_id_once() {
     let (bot, hub) = Bot::start(OWNER);
     bot.say(1, 55, &json!({"text": "let me in"}));

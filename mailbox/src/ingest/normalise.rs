@@ -205,11 +205,28 @@ fn telegram(message: &Value) -> Event {
         ["entities", "caption_entities"].into_iter().filter_map(|key| message[key].as_array()).flatten();
     let is_command =
         entities.into_iter().any(|entity| entity["type"] == "bot_command" && entity["offset"] == 0);
+    let media = [
+        "photo",
+        "voice",
+        "audio",
+        "video",
+        "video_note",
+        "document",
+        "sticker",
+        "location",
+        "contact",
+        "poll",
+    ];
+    let mut said = text(message, &["/text", "/caption"]);
+    if let Some(what) = media.iter().find(|key| said.is_empty() && !message[key].is_null()) {
+        said = format!("({what}, with no text)");
+    }
     Event {
-        kind: "chat".into(),
+        // What is left is Telegram's own, such as a member joining, and must not pass for the owner's word.
+        kind: if said.is_empty() { "chat_service" } else { "chat" }.into(),
         action: if is_command { "command" } else { "message" }.into(),
         author: message["from"]["id"].as_i64().map(|id| id.to_string()).unwrap_or_default(),
-        text: text(message, &["/text", "/caption"]),
+        text: said,
         facts: [
             ("message_id".into(), message["message_id"].clone()),
             ("is_command".into(), is_command.into()),
