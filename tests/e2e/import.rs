@@ -351,6 +351,22 @@ fn nothing_is_guessed_while_the_config_or_the_tailnet_cannot_be_read() {
 }
 
 #[test]
+fn an_import_that_cannot_start_leaves_no_config_behind() {
+    let old = Old::empty();
+    let socket = format!("--socket={}", old.beta.world.path("absent.sock").display());
+    std::fs::create_dir_all(&old.folder).unwrap();
+    std::fs::write(
+        old.folder.join("config.json"),
+        json!({"tailscale_cmd": ["tailscale", socket]}).to_string(),
+    )
+    .unwrap();
+    let config = old.beta.home.join("config.json");
+    let _ = std::fs::remove_file(&config);
+    assert_has(old.beta.error("import old", "tailscale_unavailable"), "absent.sock");
+    assert!(!config.exists());
+}
+
+#[test]
 fn the_recorded_home_comes_over() {
     let Some(sample) = vectors_folder().map(|folder| folder.join("yobiru-home")) else { return };
     let old = Old::empty();

@@ -50,10 +50,17 @@ impl App {
                 .because(format!("{} is not a Yobiru home", folder.display()))
                 .hint("that is usually ~/.tailmsg"));
         }
+        let had_config = self.home.config().exists();
+        // The config comes first, since it may say where tailscaled is.
         let translated = self.import_config(folder)?;
         let done = Imported { translated, ..Imported::default() };
         // Yobiru knew most peers only by name, and mail must be stored under the node that it came from.
-        let netmap = self.last_netmap().await?;
+        let netmap = self.last_netmap().await;
+        if netmap.is_err() && !had_config {
+            if_there(fs_err::remove_file(self.home.config()))?;
+            self.reload_config();
+        }
+        let netmap = netmap?;
         let mut import = Import { app: self, folder, netmap, peers: Vec::new(), done };
         import.inbox().await?;
         import.ledger().await?;
