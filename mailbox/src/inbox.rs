@@ -7,6 +7,7 @@ use tailpost_config::wake::{Decision, Recipient};
 use tailpost_config::{AgentName, Time, WakeLevel};
 
 use crate::intake::WakeReport;
+use crate::request::Direction;
 use crate::store::{Json, Row};
 use crate::wakes::Wake;
 use crate::work::Work;
@@ -169,6 +170,16 @@ impl Db<'_> {
         let found = self.complete_id("messages", typed)?.map(|id| self.message(&id)).transpose()?.flatten();
         if let Some(gone) = found.as_ref().filter(|message| message.state == State::Pruned) {
             return Err(Code::NotFound.because(format!("{} has been pruned", gone.id())));
+        }
+        if found.is_none()
+            && let Ok(sent) = self.find_entry(typed)
+        {
+            let (id, request) = (sent.id(), self.request(sent.id(), Direction::Outgoing)?);
+            let hint = match request.and_then(|request| request.progress.final_response_id) {
+                Some(result) => format!("`show` and `fetch` take its result's id, {result}"),
+                None => format!("see `tailpost why {id}`"),
+            };
+            return Err(Code::NotFound.because(format!("{id} was sent from here, not received")).hint(hint));
         }
         found.ok_or_else(|| {
             Code::NotFound

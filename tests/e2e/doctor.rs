@@ -108,6 +108,7 @@ fn it_finds_what_is_wrong_on_the_way_to_a_peer() {
     let (laptop, server) = (healthy(&world, "laptop"), healthy(&world, "server"));
     assert_eq!(codes(&laptop, "server"), [""; 0]);
     assert_finds(&laptop, "sever", "peer_unknown");
+    assert_finds(&laptop, "server/codx", "peer_lacks_agent");
     server.configure(&json!({"deny": ["laptop"]}));
     assert_finds(&laptop, "server", "peer_refuses");
     server.kill();

@@ -342,3 +342,14 @@ fn only_the_two_ends_can_read_or_finish_a_request_whatever_their_names() {
         assert_eq!(reaches(&laptop, &id, "completed")["response"]["text"], "genuine");
     }
 }
+
+#[test]
+fn an_asker_is_pointed_to_its_result_and_a_reply_is_never_a_request() {
+    let world = World::new();
+    let (laptop, server) = (world.daemon("laptop", &json!({})), world.daemon("server", &json!({})));
+    let id = laptop.id("request send server question");
+    let result = server.json(&format!("request respond {id} answer"))["response_id"].clone();
+    laptop.ok(&format!("request wait {id}"));
+    assert_has(&laptop.error(&format!("fetch {id}"), "not_found")["hint"], result.as_str().unwrap());
+    server.error(&format!("reply {} why --kind request", laptop.id("send server plain")), "usage");
+}

@@ -41,7 +41,7 @@ fn send_says_why_nobody_was_woken() {
     for (config, agent, said) in [
         (json!({}), "", "capped by wake_policy (max batch)"),
         (open(&json!({"agents": {"a": {"wake_max": "none"}}})), "/a", "capped by agents[a].wake_max (none)"),
-        (open(&json!({})), "/ghost", "unknown agent 'ghost': nobody woken"),
+        (open(&json!({})), "/ghost", "nobody woken: unknown agent 'ghost'"),
         (open(&json!({"quiet_hours": quiet})), "", "quiet hours"),
         (open(&json!({"agents": {"a": {"wake_rate": 0}}})), "/a", "rate limit (0 now/hour)"),
         (open(&json!({"agents": {"a": {}}})), "/a", "no wake adapter"),

@@ -35,7 +35,7 @@ pub struct Message {
     /// How much to disturb the agent: none, batch or now. The receiver may lower it [default: batch]
     #[arg(long, value_name = "LEVEL")]
     pub wake: Option<WakeLevel>,
-    /// A label for the receiver's programs. `request` makes it a tracked request [default: text]
+    /// A label for the receiver's programs. With `send`, `request` makes it a tracked request [default: text]
     #[arg(long)]
     pub kind: Option<String>,
     /// The agent that sends it [default: self_agent, else on this machine operator]

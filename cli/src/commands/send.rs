@@ -130,6 +130,11 @@ fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
         wake, kind, from_agent, title, tags, files: mail::Files { files, ttl_hours }, ..
     } = args;
     super::warn_of_unknown(app, from_agent.as_ref());
+    if ttl_hours == Some(0.0) && !files.is_empty() {
+        note(
+            "warning: with --ttl-hours 0 the files expire as they are delivered, before anyone can fetch them",
+        );
+    }
     let payload = args.payload.map(|payload| read_json(app, "--payload", &payload)).transpose()?;
     let key = args
         .request_key
@@ -220,7 +225,9 @@ pub fn waking(wake: Option<&intake::WakeReport>, requested: WakeLevel) -> String
     match wake.effective {
         WakeLevel::Now if wake.no_adapter => "nobody woken: the agent has no wake adapter".into(),
         WakeLevel::Now => "wake granted: the agent's adapter runs now".into(),
-        level if level < requested => format!("nobody woken: {}", wake.reason),
+        level if level < requested => {
+            format!("nobody woken: {}", wake.reason.trim_end_matches(": nobody woken"))
+        }
         WakeLevel::Batch => "nobody woken: it waits in the inbox (--wake now asks for a wake)".into(),
         WakeLevel::None => "nobody woken: it is archived, as requested".into(),
     }

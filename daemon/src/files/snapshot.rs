@@ -56,7 +56,9 @@ impl Drop for Snapshot {
 }
 
 fn size_of(path: &Path) -> Result<u64> {
-    let metadata = fs_err::metadata(path).map_err(|error| Code::BadFile.because(error))?;
+    let metadata = path
+        .metadata()
+        .map_err(|error| Code::BadFile.because(format!("cannot attach {}: {error}", path.display())))?;
     if !metadata.is_file() {
         let problem = format!("{} is not a regular file", path.display());
         return Err(Code::BadFile.because(problem).hint("pack a folder into one archive first"));

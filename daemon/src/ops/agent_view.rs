@@ -12,15 +12,18 @@ impl App {
     /// A message, if it is this agent's.
     pub fn own_message(&self, agent: &AgentName, id: &str) -> Result<Message> {
         let message = self.message(id).ok().filter(|message| message.to.agent.as_ref() == Some(agent));
-        message
-            .ok_or_else(|| Code::NotFound.because(format!("@{agent} has no one message with the id '{id}'")))
+        message.ok_or_else(|| {
+            Code::NotFound
+                .because(format!("@{agent} has no one message with the id '{id}'"))
+                .hint("the result of a request has an id of its own, which request_status gives")
+        })
     }
 
     /// Fails if what the agent writes must not leave it.
     pub fn require_replies(&self, agent: Option<&AgentName>) -> Result<()> {
         match agent.filter(|_| !self.config().agent(agent).allow_replies) {
             Some(agent) => Err(Code::RepliesDisabled
-                .because(format!("@{agent} has allow_replies off, so nothing is sent for it"))
+                .because(format!("@{agent} has allow_replies off, so it only reads"))
                 .hint("only the machine's owner can change that, in the config")),
             None => Ok(()),
         }
@@ -54,7 +57,7 @@ impl App {
             };
             real.filter(is_allowed).ok_or_else(|| {
                 Code::BadFile.because(format!(
-                    "{} is not a file in the working directory or in @{agent}'s file_roots",
+                    "{} is missing, is outside the working directory and @{agent}'s file_roots, or is a secret or one of tailpost's own",
                     path.display()
                 ))
             })

@@ -282,6 +282,17 @@ impl App {
                 );
             }
         };
+        let is_listed = |name: &&tailpost_config::AgentName| {
+            name.is_operator() || info.agents_truncated || info.agents.iter().any(|it| it.agent == **name)
+        };
+        if let Some(name) = peer.agent.as_ref().filter(|name| !is_listed(name)) {
+            let machine = Dest { agent: None, ..peer.clone() };
+            found.warn(
+                "peer_lacks_agent",
+                format!("{machine} lists no agent '{name}', so mail for it wakes nobody"),
+                format!("see `tailpost agents {machine}`"),
+            );
+        }
         let (product, version) = (info.product.unwrap_or_default(), info.version.unwrap_or_default());
         if !info.capabilities.iter().any(|listed| listed == Addressing::TAILPOST) || is_older(&version) {
             found.warn(

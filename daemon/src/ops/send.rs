@@ -181,6 +181,11 @@ impl App {
                 Response { state: RequestState::Completed, text, links: Vec::new(), files, ttl_hours };
             return self.respond(message.id().as_str(), token, response).await.map(Replied::Responded);
         }
+        if draft.kind.as_deref() == Some("request") {
+            return Err(Code::Usage
+                .because("a reply cannot be a tracked request")
+                .hint("use `tailpost request send`"));
+        }
         let route = match &message.sender {
             Sender::Local => Route::LOCAL,
             Sender::Source(name) => Route { target: Target::Source(name.clone()), port: 0 },

@@ -96,7 +96,7 @@ impl Tx<'_> {
         self.save_request(&request)?;
         Ok(match () {
             () if arrival.to.status == AgentStatus::Unknown => {
-                Some(Answer::new(RequestState::Rejected, "There is no such agent on this machine."))
+                Some(Answer::new(RequestState::Rejected, "The receiving machine has no such agent."))
             }
             () if config.agent(arrival.to.agent.as_ref()).allow_replies => None,
             () => Some(Answer::new(
