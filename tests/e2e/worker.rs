@@ -96,12 +96,12 @@ fn a_hold_says_what_happened_and_what_to_do() {
     [time]  held       delivery-failed: exit status: 7
     Find out whether the work was done, then run `tailpost resolve [id]` with --requeue, --completed or --failed.
     "#);
-    // The number of attempts is left out: a peer that has only just joined may take two.
-    for words in
-        ["is delivered.", "to server.example.ts.net/a", "wake batch, capped by wake_policy (max batch)"]
-    {
-        assert_has(laptop.ok(&format!("why {id}")), words);
-    }
+    // A peer that has only just joined may take a second attempt.
+    assert_output!(laptop.ok(&format!("why {id}")).replace("after 2 attempts", "after 1 attempt"), @r"
+    [id] is delivered.
+    [time]  sent       to server.example.ts.net/a
+    [time]  delivered  after 1 attempt; wake batch, capped by wake_policy (max batch)
+    ");
     server.ok(&format!("resolve {id} --requeue"));
     assert_eq!(server.json(&work("--drain --complete-on-exit", "true"))["completed"], 1);
     let why = server.json(&format!("why {id}"));
