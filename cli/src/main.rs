@@ -4,6 +4,8 @@ mod args;
 mod commands;
 mod mcp;
 mod print;
+#[cfg(unix)]
+mod signals;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,8 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli, out: &mut Printer) -> Result<()> {
+    #[cfg(unix)]
+    signals::pause_safely()?;
     // One thread does the network and one the store, which is all that the work divides into.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(commands::run(cli, out));

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
-use tailpost_config::{Config, NodeId};
+use tailpost_config::{Config, NodeId, Time};
 use tailpost_mailbox::home::Bell;
 use tailpost_mailbox::store::Effects;
 use tailpost_mailbox::{Db, Home, Result, Store, Tx};
@@ -94,7 +95,10 @@ impl App {
 
     /// Opens a home whose config may be broken, in order to report on it or repair it.
     pub fn open_for_repair(home: Home) -> Result<Self> {
-        Self::unconfigured(home, Bell::Command)
+        let app = Self::unconfigured(home, Bell::Command)?;
+        // A store that is locked is one of the things to report.
+        app.set_patience(Duration::from_secs(3));
+        Ok(app)
     }
 
     pub(crate) fn unconfigured(home: Home, role: Bell) -> Result<Self> {
@@ -139,10 +143,11 @@ impl App {
     }
 
     /// Starts a change at once. The future only waits for it to be on disk, so it is safe to drop.
+    /// The change is run again if another in its group is undone.
     pub(crate) fn write<T, F>(&self, change: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,
-        F: FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
+        F: Fn(&mut Tx<'_>) -> Result<T> + Send + 'static,
     {
         use futures_util::future::{Either, ready};
         match &self.writer {
@@ -158,10 +163,33 @@ impl App {
     pub(crate) fn change<T, F>(&self, change: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,
-        F: FnOnce(&mut Tx<'_>, &Config, tailpost_config::Time) -> Result<T> + Send + 'static,
+        F: Fn(&mut Tx<'_>, &Config, Time) -> Result<T> + Send + 'static,
     {
         let config = self.config();
-        self.write(move |tx| change(tx, &config, tailpost_config::Time::now()))
+        self.write(move |tx| change(tx, &config, Time::now()))
+    }
+
+    /// Like [`Self::change`], for the record of something that has happened: it waits out a passing failure.
+    pub(crate) async fn record<T, F>(&self, change: F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Fn(&mut Tx<'_>, &Config, Time) -> Result<T> + Send + Sync + 'static,
+    {
+        let change = Arc::new(change);
+        loop {
+            let change = change.clone();
+            match self.change(move |tx, config, now| change(tx, config, now)).await {
+                Err(error) if error.may_pass() && self.is_daemon() && !self.signals.stop.is_cancelled() => {
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+                recorded => return recorded,
+            }
+        }
+    }
+
+    /// Sets how long a command's write waits for another process to end its own, and gives the old value.
+    pub fn set_patience(&self, patience: Duration) -> Duration {
+        lock(&self.store).set_patience(patience)
     }
 
     /// The tailscaled that the config now names.

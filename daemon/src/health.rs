@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 use tailpost_mailbox::home::{Keep, replace_file};
-use tailpost_mailbox::{Home, Result};
+use tailpost_mailbox::{Cause, Error, Home, Result};
 
 use crate::lock;
 
@@ -64,6 +64,30 @@ impl Health {
         self.publish(&report);
     }
 
+    /// Records how a transaction went. `Ok` has the number of rows written.
+    pub fn note_write(&self, outcome: Result<u64, &Error>) {
+        let error = match outcome {
+            Ok(rows) => {
+                self.set("store_locked", None);
+                self.set("store_replaced", None);
+                // Writing nothing works on a full disk too.
+                if rows > 0 {
+                    self.set("store", None);
+                }
+                return;
+            }
+            Err(error) if error.is_isolated() => return,
+            Err(error) => error,
+        };
+        let part = match error.cause {
+            Some(Cause::Busy) => "store_locked",
+            Some(Cause::Replaced) => "store_replaced",
+            Some(Cause::Damage) => "store_damaged",
+            _ => "store",
+        };
+        self.set(part, Some(error.to_string()));
+    }
+
     pub fn set_listening(&self, mut addresses: Vec<SocketAddr>) {
         addresses.sort();
         let mut report = lock(&self.report);
@@ -79,7 +103,10 @@ impl Health {
 
     /// A full disk may lose this; `/health` and the log still have it.
     fn publish(&self, report: &Report) {
-        if let Some(file) = &self.file {
+        // A home that has been deleted must not be made again.
+        if let Some(file) =
+            self.file.as_ref().filter(|file| file.parent().is_some_and(|state| state.is_dir()))
+        {
             let _ = replace_file(file, serde_json::json!(report).to_string().as_bytes(), Keep::AsCopy);
         }
     }

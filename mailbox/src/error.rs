@@ -15,6 +15,8 @@ pub enum Code {
     /// The arguments make no sense.
     Usage,
     HomeMissing,
+    /// The home belongs to another user, or is on a network file system.
+    HomeUnfit,
     BadConfig,
     /// A config value would be overwritten without `--replace`.
     AlreadySet,
@@ -94,11 +96,41 @@ pub struct Parts {
     pub hint: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub details: Option<Value>,
+    #[serde(skip)]
+    pub cause: Option<Cause>,
+}
+
+/// Why storage failed. It decides whether to try again, to go on without one row, or to stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// One row cannot be read, or cannot be changed as it should.
+    Row,
+    /// Another process holds a lock.
+    Busy,
+    /// The system failed to read or write, or is short of something.
+    System,
+    /// The store's files are no longer the ones that were opened.
+    Replaced,
+    Damage,
+}
+
+impl Cause {
+    pub fn because(self, message: impl fmt::Display) -> Error {
+        let mut error = Code::Storage.because(message);
+        error.0.cause = Some(self);
+        error
+    }
 }
 
 impl Code {
     pub fn because(self, message: impl fmt::Display) -> Error {
-        Error(Box::new(Parts { code: self, message: message.to_string(), hint: None, details: None }))
+        Error(Box::new(Parts {
+            code: self,
+            message: message.to_string(),
+            hint: None,
+            details: None,
+            cause: None,
+        }))
     }
 }
 
@@ -122,6 +154,20 @@ impl Error {
     pub fn details(mut self, details: impl Serialize) -> Self {
         self.0.details = serde_json::to_value(details).ok();
         self
+    }
+
+    /// Whether the same may work later, with nobody's help.
+    pub fn may_pass(&self) -> bool {
+        self.code == Code::DiskFull || matches!(self.cause, Some(Cause::Busy | Cause::System))
+    }
+
+    /// Whether it is owed to the one thing that was being read or done, so that others would not meet it.
+    pub fn is_isolated(&self) -> bool {
+        match self.code {
+            Code::Storage => self.cause == Some(Cause::Row),
+            Code::DiskFull | Code::StoreTooNew => false,
+            _ => true,
+        }
     }
 }
 
@@ -149,25 +195,49 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => disk_full(error),
-            _ => Code::Storage.because(error),
+            io::ErrorKind::NotFound
+            | io::ErrorKind::PermissionDenied
+            | io::ErrorKind::AlreadyExists
+            | io::ErrorKind::NotADirectory
+            | io::ErrorKind::IsADirectory
+            | io::ErrorKind::InvalidInput
+            | io::ErrorKind::InvalidData
+            | io::ErrorKind::InvalidFilename => Code::Storage.because(error),
+            _ => Cause::System.because(error),
         }
     }
 }
 
+pub(crate) fn damaged(how: impl fmt::Display) -> Error {
+    Cause::Damage.because(format!("the store is damaged: {how}")).hint(
+        "stop the daemon, save what is left with `tailpost backup FILE --salvage`, and restore that or an earlier backup",
+    )
+}
+
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        use rusqlite::ffi::{SQLITE_FULL, SQLITE_IOERR_SHMSIZE};
-        match error.sqlite_error().map(|error| error.extended_code.get()) {
-            // The second is how a full disk shows when the store is opened.
-            Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE) => disk_full("the disk is full"),
-            _ => Code::Storage.because(format!("the store failed: {error}")),
+        use rusqlite::ffi::{
+            SQLITE_BUSY, SQLITE_CONSTRAINT, SQLITE_CORRUPT, SQLITE_ERROR, SQLITE_FULL, SQLITE_IOERR_SHMSIZE,
+            SQLITE_MISMATCH, SQLITE_NOTADB, SQLITE_TOOBIG,
+        };
+        let extended = error.sqlite_error().map(|error| error.extended_code.get());
+        // The second is how a full disk shows when the store is opened.
+        if matches!(extended, Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE)) {
+            return disk_full("the disk is full");
         }
+        let cause = match extended.map(|code| code & 0xff) {
+            Some(SQLITE_CORRUPT | SQLITE_NOTADB) => return damaged(error),
+            Some(SQLITE_BUSY) => Cause::Busy,
+            None | Some(SQLITE_ERROR | SQLITE_CONSTRAINT | SQLITE_MISMATCH | SQLITE_TOOBIG) => Cause::Row,
+            Some(_) => Cause::System,
+        };
+        cause.because(format!("the store failed: {error}"))
     }
 }
 
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
-        Code::Storage.because(format!("stored JSON is unreadable: {error}"))
+        Cause::Row.because(format!("stored JSON is unreadable: {error}"))
     }
 }
 

@@ -237,22 +237,21 @@ impl Tx<'_> {
         arrivals: &[Result<Arrival>],
         now: Time,
     ) -> Result<Vec<Result<Accepted>>> {
-        let mut results: Vec<Result<Accepted>> = Vec::with_capacity(arrivals.len());
-        for arrival in arrivals {
-            let before = self.changes();
-            let result = match (results.last(), arrival) {
-                (Some(Err(stop)), _) if matches!(stop.code, Code::OverQuota | Code::DiskFull) => {
-                    Err(stop.clone())
+        let together = |tx: &mut Self| {
+            take_in_turn(arrivals, |arrival| {
+                let before = tx.changes();
+                match tx.accept(config, arrival, now) {
+                    Err(error) if tx.is_spoiled(&error, before) => Err(error),
+                    result => Ok(result),
                 }
-                (_, Err(refusal)) => Err(refusal.clone()),
-                (_, Ok(arrival)) => self.accept(config, arrival, now),
-            };
-            match result {
-                Err(error) if self.is_spoiled(&error, before) => return Err(error),
-                result => results.push(result),
-            }
+            })
+        };
+        if arrivals.len() == 1 {
+            return together(self);
         }
-        Ok(results)
+        // Being ready to undo each one would slow every batch, and is rarely needed.
+        self.attempt(together)?
+            .or_else(|_| take_in_turn(arrivals, |arrival| self.attempt(|tx| tx.accept(config, arrival, now))))
     }
 
     fn check_room(&mut self, config: &Config, arrival: &Arrival, now: Time) -> Result<()> {
@@ -321,6 +320,25 @@ impl Tx<'_> {
             (first.envelope.response.is_none() && first.state != State::Pruned).then(|| first.wake_report());
         Ok(Some(Accepted { wake, id: first.envelope.id, duplicate: true }))
     }
+}
+
+/// Whatever follows a message that will be sent again must not overtake it.
+fn take_in_turn(
+    arrivals: &[Result<Arrival>],
+    mut take: impl FnMut(&Arrival) -> Result<Result<Accepted>>,
+) -> Result<Vec<Result<Accepted>>> {
+    let mut results: Vec<Result<Accepted>> = Vec::with_capacity(arrivals.len());
+    for arrival in arrivals {
+        let result = match (results.last(), arrival) {
+            (Some(Err(stop)), _) if matches!(stop.code, Code::OverQuota | Code::DiskFull | Code::Storage) => {
+                Err(stop.clone())
+            }
+            (_, Err(refusal)) => Err(refusal.clone()),
+            (_, Ok(arrival)) => take(arrival)?,
+        };
+        results.push(result);
+    }
+    Ok(results)
 }
 
 pub(crate) fn wrong_sender(origin: &Origin) -> Error {

@@ -23,7 +23,7 @@ pub mod wakes;
 pub mod work;
 
 pub use envelope::Envelope;
-pub use error::{Code, Error, Result};
+pub use error::{Cause, Code, Error, Result};
 pub use home::Home;
 pub use id::MessageId;
 pub use origin::{Origin, Sender};

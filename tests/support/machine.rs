@@ -199,6 +199,24 @@ impl Machine {
         std::fs::read_to_string(self.world.path(&format!("{}.log", self.name))).unwrap_or_default()
     }
 
+    /// A connection to the store, for tests that hold it up or spoil it.
+    pub fn store(&self) -> rusqlite::Connection {
+        let store = rusqlite::Connection::open(self.home.join("state/tailpost.db")).unwrap();
+        store.execute_batch("PRAGMA busy_timeout = 60000").unwrap();
+        store
+    }
+
+    /// The message of the finding with this code, if `doctor` has one.
+    pub fn finding(&self, code: &str) -> Option<String> {
+        let findings: Vec<Value> = serde_json::from_str(&self.run("--json doctor").stdout).unwrap();
+        let messages: Vec<_> = findings
+            .iter()
+            .filter(|it| it["code"] == code)
+            .map(|it| it["message"].as_str().unwrap())
+            .collect();
+        (!messages.is_empty()).then(|| messages.join("\n"))
+    }
+
     /// Starts the daemon, and waits until it listens.
     pub fn serve(&self) {
         self.launch(&mut self.command("serve"));

@@ -4,15 +4,23 @@ use tailpost_config::text;
 use tailpost_daemon::App;
 use tailpost_daemon::ops::peers::{Machine, Peer};
 use tailpost_mailbox::{Home, Result};
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder};
 
 use crate::print::{Printer, say};
+
+/// How many lines wait for a slow reader of the log.
+const LOG_LINES: usize = 4096;
 
 pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
     let level = std::env::var("TAILPOST_LOG")
         .ok()
         .and_then(|level| level.parse().ok())
         .unwrap_or(tracing::Level::INFO);
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level);
+    // A reader that has stalled, such as `less`, costs lines of the log and holds up nothing else.
+    let (writer, _flushed_at_the_end) =
+        NonBlockingBuilder::default().buffered_lines_limit(LOG_LINES).finish(std::io::stderr());
+    tokio::spawn(report_lost_lines(writer.error_counter()));
+    let log = tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level);
     // A log that cannot be written must not stop the mail.
     let log = log.log_internal_errors(false);
     let ours = || tracing_subscriber::filter::Targets::new().with_target("tailpost", level);
@@ -22,7 +30,20 @@ pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
         // Libraries' logs are left out: they may quote a URL, and a URL may hold a secret.
         if out.is_text() { log.finish().with(ours()).init() } else { log.json().finish().with(ours()).init() }
     }
+    #[cfg(unix)]
+    crate::signals::end_when_told()?;
     tailpost_daemon::serve::run(home).await
+}
+
+async fn report_lost_lines(lost: ErrorCounter) {
+    let mut reported = 0;
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+        let lines = lost.dropped_lines();
+        if std::mem::replace(&mut reported, lines) < lines {
+            tracing::warn!(lines, "lines of this log have been lost, because it was not being read");
+        }
+    }
 }
 
 pub fn owner(machine: &Machine) -> String {

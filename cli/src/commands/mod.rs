@@ -70,7 +70,7 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Init(args) => upkeep::init(home(true)?, args, out).await,
         Command::Service(args) => upkeep::service(&app()?, &args, out),
         Command::Status => upkeep::status(&App::open_for_repair(home(false)?)?, out).await,
-        Command::Doctor { peer } => upkeep::doctor(home(false)?, peer.as_ref(), out).await,
+        Command::Doctor { peer } => upkeep::doctor(home(false), peer.as_ref(), out).await,
         Command::Prune(args) => upkeep::prune(&app()?, &args, out).await,
         Command::Backup { file } => upkeep::backup(&app()?, &file, out).await,
         Command::Completions { shell } => {

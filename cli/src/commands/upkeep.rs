@@ -8,7 +8,7 @@ use tailpost_daemon::App;
 use tailpost_daemon::ops::doctor::{Finding, Severity};
 use tailpost_daemon::ops::service::Manager;
 use tailpost_daemon::ops::status::Status;
-use tailpost_mailbox::{Code, Home, Result};
+use tailpost_mailbox::{Cause, Code, Home, Result};
 
 use super::config::{plan, user_path};
 use crate::args::machine::{Init, Prune, Service, ServiceAction};
@@ -117,9 +117,11 @@ fn describe(out: &mut Printer, status: &Status) {
     }
 }
 
-pub async fn doctor(home: Home, peer: Option<&Dest>, out: &mut Printer) -> Result<()> {
-    let findings = match App::open_for_repair(home) {
+pub async fn doctor(home: Result<Home>, peer: Option<&Dest>, out: &mut Printer) -> Result<()> {
+    let findings = match home.and_then(App::open_for_repair) {
         Ok(app) => app.doctor(peer).await?,
+        Err(error) if error.code == Code::HomeMissing => return Err(error),
+        Err(error) if error.cause == Some(Cause::Busy) => vec![Finding::of("store_locked", &error, "")],
         Err(error) if error.code == Code::Storage => vec![Finding::damaged_store(&error)],
         Err(error) => vec![Finding::of(
             if error.code == Code::DiskFull { "disk_low" } else { error.code.into() },

@@ -71,7 +71,7 @@ impl App {
             let agent = agent.clone();
             drop(self.write(move |tx| {
                 let mut all: AllEarlier = tx.meta(Meta::BeforeBridges)?.unwrap_or_default();
-                all.insert(agent, earlier);
+                all.insert(agent.clone(), earlier.clone());
                 tx.set_meta(Meta::BeforeBridges, &all)
             }));
         }

@@ -88,7 +88,7 @@ pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<
             Err(gone) => (Verdict::Refused(gone.to_string()), None),
         };
         let stops = verdict.setback().is_some();
-        app.change(move |tx, _, now| tx.settle(line, &parcels, &[verdict], now)).await?;
+        app.record(move |tx, _, now| tx.settle(line, &parcels, std::slice::from_ref(&verdict), now)).await?;
         if stops {
             return Ok(Some(wait.unwrap_or_default()));
         }

@@ -258,8 +258,9 @@ impl App {
     pub(crate) async fn store_decided(&self, mut all: Vec<Decided>) -> Result<()> {
         let _kept_until_stored: Vec<_> = all.iter_mut().map(|decided| decided.snapshot.take()).collect();
         self.change(move |tx, config, now| {
-            all.into_iter()
-                .try_for_each(|it| tx.route_event(config, &it.stored, it.state, it.routing, it.letters, now))
+            all.iter().try_for_each(|it| {
+                tx.route_event(config, &it.stored, it.state, it.routing.clone(), it.letters.clone(), now)
+            })
         })
         .await
     }

@@ -211,7 +211,7 @@ impl Import<'_> {
     async fn message(&mut self, record: OldRecord) -> Result<()> {
         let peer = self.principal(&record);
         let (message, is_new) =
-            self.app.change(move |tx, config, _| tx.import_message(config, &record, peer)).await?;
+            self.app.change(move |tx, config, _| tx.import_message(config, &record, peer.clone())).await?;
         self.done.messages += u32::from(is_new);
         self.received_files(&message).await
     }
@@ -286,8 +286,10 @@ impl Import<'_> {
             .await?;
         }
         let responses = request.responses_received();
-        let added =
-            self.app.change(move |tx, config, now| tx.import_request(config, &request, peer, now)).await?;
+        let added = self
+            .app
+            .change(move |tx, config, now| tx.import_request(config, &request, peer.clone(), now))
+            .await?;
         self.done.requests += u32::from(added.is_some());
         self.done.unsent_responses += added.unwrap_or(0);
         for id in responses {

@@ -1,5 +1,7 @@
 //! Reading the inbox, consuming a message, and waking its agent again.
 
+use std::time::{Duration, Instant};
+
 use serde::Serialize;
 use tailpost_config::{AgentName, WakeLevel};
 use tailpost_mailbox::inbox::{Filter, Message, State};
@@ -117,6 +119,8 @@ impl App {
                 .hint("wait for that run to end"));
         }
         self.change(move |tx, config, now| tx.wake_again(config, &message, now)).await?;
+        // It may wait behind other runs, but a daemon that has been stopped never gets to it.
+        let give_up_at = Instant::now() + 2 * self.config().hook_timeout() + Duration::from_secs(30);
         let wake = loop {
             // The daemon's environment may hold the adapter's secrets, so it runs the wake if it can.
             if !self.home.daemon_runs()? {
@@ -130,6 +134,11 @@ impl App {
             });
             match tokio::time::timeout(crate::bell::BACKSTOP, ended).await {
                 Ok(wake) => break wake?,
+                Err(_) if Instant::now() >= give_up_at => {
+                    return Err(Code::Timeout
+                        .because("the daemon has not run the adapter yet; the wake stays owed")
+                        .hint("see `tailpost doctor`"));
+                }
                 Err(_) if self.home.daemon_runs()? => {}
                 Err(_) => self.change(|tx, _, now| tx.recover_wakes(now)).await?,
             }

@@ -161,7 +161,7 @@ impl App {
 
     /// Visits requests newest first, until `visit` gives `false`.
     pub async fn list_requests(&self, limit: Option<u32>, mut visit: impl FnMut(View) -> bool) -> Result<()> {
-        self.tick_requests().await?;
+        self.tick_if_able().await;
         let (mut before, mut left) = (i64::MAX, limit.unwrap_or(u32::MAX));
         loop {
             let views = self.read(|db| {

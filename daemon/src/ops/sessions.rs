@@ -31,8 +31,8 @@ impl App {
         });
         self.write(move |tx| {
             let mut all = bound(tx)?;
-            all.insert(agent, shown.clone());
-            tx.set_meta(Meta::Sessions, &all).map(|()| shown)
+            all.insert(agent.clone(), shown.clone());
+            tx.set_meta(Meta::Sessions, &all).map(|()| shown.clone())
         })
         .await
     }

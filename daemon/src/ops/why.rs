@@ -43,7 +43,7 @@ fn because(error: Option<&String>) -> String {
 
 impl App {
     pub async fn why(&self, typed: &str) -> Result<Why> {
-        self.tick().await?;
+        self.tick_if_able().await;
         let id = match self.message(typed) {
             Err(error) if error.code == Code::NotFound => {
                 // Local mail that was pruned from the inbox may still have its receipt.

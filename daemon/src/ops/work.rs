@@ -105,9 +105,11 @@ impl App {
         Ok(())
     }
 
-    /// Reading must go on working when the disk is too full to store a timeout.
+    /// Reading must go on working when the store is too full, or too busy, to take a timeout.
     pub async fn tick_if_able(&self) {
+        let usual = self.set_patience(Duration::from_secs(1));
         let _ = self.tick().await;
+        self.set_patience(usual);
     }
 
     /// When [`Self::tick`] next has something to do.
@@ -178,7 +180,7 @@ impl App {
     /// A heartbeat, a release or a retry.
     pub async fn act(&self, id: &str, token: &str, act: Act) -> Result<Standing> {
         let (id, token) = (id.to_owned(), token.to_owned());
-        self.change(move |tx, config, now| tx.act(config, &tx.find_message(&id)?, &token, act, now))
+        self.change(move |tx, config, now| tx.act(config, &tx.find_message(&id)?, &token, act.clone(), now))
             .await
             .map(Into::into)
     }

@@ -28,7 +28,7 @@ fn wanted(me: &Me, config: &Config) -> Vec<SocketAddr> {
 
 pub(crate) fn port_taken(address: SocketAddr) -> Error {
     Code::PortTaken.because(format!("another program listens on {address}")).hint(format!(
-        "stop it (`lsof -i :{}` names it; Yobiru uses the same port), or set another port in the config",
+        "stop it (`lsof -i :{}` names it; it may be Yobiru, or a daemon whose home was replaced), or set another port in the config",
         address.port()
     ))
 }

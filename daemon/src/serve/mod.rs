@@ -68,18 +68,18 @@ pub async fn run(home: Home) -> Result<()> {
     unfinished.close();
     let _ = timeout(GRACE, unfinished.wait()).await;
     tasks.set.shutdown().await;
-    // This also waits for every write that was already queued.
-    let recovered = app.change(|tx, _, now| tx.recover_wakes(now)).await;
+    // This also waits for every write that was already queued. If it cannot be done, the next start does it.
+    let _ = timeout(Duration::from_secs(1), app.change(|tx, _, now| tx.recover_wakes(now))).await;
     tracing::info!("stopped");
-    result.and(recovered)
+    result
 }
 
-/// A full disk passes, and a daemon that had given up would not be there when it does.
+/// A full disk or a held lock passes, and a daemon that had given up would not be there when it does.
 async fn open(home: &Home) -> Result<App> {
     let health = crate::health::Health::default();
     loop {
         match App::unconfigured(home.clone(), Bell::Daemon) {
-            Err(error) if error.code == Code::DiskFull => health.set("store", Some(error.to_string())),
+            Err(error) if error.may_pass() => health.set("store", Some(error.to_string())),
             opened => return opened,
         }
         sleep(Duration::from_secs(1)).await;
@@ -124,6 +124,8 @@ async fn backstop(app: App) -> Result<()> {
     loop {
         sleep(BACKSTOP).await;
         app.signals.stir_all();
+        // The writer finds out whether it could write, so `/health` knows before any caller does.
+        drop(app.write(|_| Ok(())));
     }
 }
 

@@ -56,6 +56,10 @@ async fn refresh(server: &Server, me: &watch::Sender<Option<Me>>, rung: &Notify)
         let netmap = server.app.netmap().await;
         signals.health.set("tailscale", netmap.as_ref().err().map(ToString::to_string));
         let before = reachable.take();
+        // With a store that takes no writes, callers must still be answered.
+        if netmap.as_ref().is_err_and(|error| error.may_pass()) && me.borrow().is_none() {
+            me.send_replace(server.app.me().await.ok());
+        }
         if let Ok(netmap) = netmap {
             let moved = me.send_if_modified(|me| me.replace(netmap.me.clone()).as_ref() != Some(&netmap.me));
             let online = netmap.peers.into_iter().filter(|node| node.online);

@@ -71,7 +71,8 @@ pub(super) async fn health(State(server): State<Server>) -> Response {
         reasons.push("tailscale");
     }
     let status = if reasons.is_empty() { "healthy" } else { "degraded" };
-    let part = |task| if reasons.contains(&task) || reasons.contains(&"store") { "failed" } else { "ok" };
+    let has_store = !reasons.iter().any(|reason| reason.starts_with("store"));
+    let part = |task| if reasons.contains(&task) || !has_store { "failed" } else { "ok" };
     let body = json!({
         "ok": reasons.is_empty(), "v": 1, "node": me.as_ref().ok().map(|me| me.node.name()),
         "receiver_alive": true, "status": status,

@@ -132,6 +132,9 @@ impl Server {
             reason: refused.to_string(),
             admitted_by: refused.admitting_rule(peer),
         };
-        let _ = self.app.write(move |tx| tx.note_refusal(&refusal)).await;
+        // The refusal stands, and goes out, even if the store is held up.
+        let _ =
+            tokio::time::timeout(Duration::from_secs(1), self.app.write(move |tx| tx.note_refusal(&refusal)))
+                .await;
     }
 }

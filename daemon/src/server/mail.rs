@@ -1,5 +1,7 @@
 //! `POST /msg` and `POST /v1/batch`.
 
+use std::sync::Arc;
+
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
@@ -121,8 +123,8 @@ async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Ve
     if arrivals.iter().all(Result::is_err) {
         return Ok(arrivals.into_iter().filter_map(Result::err).map(Err).collect());
     }
-    // The arrivals come back, because memory is freed far more cheaply by the thread that made it.
-    let stored =
-        server.app.write(move |tx| Ok((tx.accept_all(&from.config, &arrivals, now)?, arrivals, from)));
-    Ok(stored.await?.0)
+    // One handle stays here, because memory is freed far more cheaply by the thread that made it.
+    let kept = Arc::new((arrivals, from));
+    let shared = kept.clone();
+    server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await
 }

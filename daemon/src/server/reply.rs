@@ -3,7 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use tailpost_mailbox::{Code, Error};
+use tailpost_mailbox::{Cause, Code, Error};
 
 pub(crate) fn json(status: StatusCode, body: &impl Serialize) -> Response {
     let kind = [(header::CONTENT_TYPE, HeaderValue::from_static("application/json; charset=utf-8"))];
@@ -47,6 +47,16 @@ impl From<Error> for Refusal {
                     StatusCode::INSUFFICIENT_STORAGE,
                     "the receiver's disk is full, or below min_free_bytes",
                 );
+            }
+            Code::Storage if error.cause == Some(Cause::Busy) => {
+                return Self::unavailable(
+                    "the receiver's store is locked by another process",
+                    "store_locked",
+                );
+            }
+            Code::Storage if error.cause == Some(Cause::Replaced) => {
+                let error = "the receiver's store was replaced, and its daemon must be restarted";
+                return Self::unavailable(error, "store_replaced");
             }
             Code::TailscaleUnavailable => {
                 return Self::unavailable("identity lookup unavailable", "identity_unavailable");

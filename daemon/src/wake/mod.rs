@@ -87,7 +87,7 @@ pub(crate) async fn attempt(app: &App, seq: i64) -> Result<()> {
             tracing::warn!(id = %message.id(), agent = message.agent(), error, "wake failed");
         }
     }
-    app.change(move |tx, config, now| tx.finish_wake(config, &message, &outcome, now)).await
+    app.record(move |tx, config, now| tx.finish_wake(config, &message, &outcome, now)).await
 }
 
 impl App {

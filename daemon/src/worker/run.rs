@@ -75,7 +75,7 @@ async fn once_there_is_room<T>(abort: &CancellationToken, store: impl AsyncFn() 
 
 async fn record(app: &App, claim: &Claim, run: &Run) -> Result<Standing> {
     let (seq, token, run) = (claim.message.seq, claim.token.clone(), run.clone());
-    app.change(move |tx, config, now| tx.record_run(config, &tx.message_at(seq)?, &token, run, now))
+    app.change(move |tx, config, now| tx.record_run(config, &tx.message_at(seq)?, &token, run.clone(), now))
         .await
         .map(Into::into)
 }

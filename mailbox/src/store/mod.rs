@@ -1,29 +1,36 @@
 //! The SQLite database, shared by the daemon and every command.
 
+mod commits;
+mod files;
+pub mod pause;
 mod query;
 mod schema;
 mod tally;
+mod turnstile;
 
-use std::io::{Seek, Write};
 use std::ops::Deref;
 use std::time::Duration;
 
 use fs_err::File;
-use fs2::FileExt;
+
 use rusqlite::Connection;
 
 pub use query::{Db, Meta};
 pub(crate) use query::{Json, Row};
 pub(crate) use tally::Tally;
 
+use self::files::Opened;
+use self::turnstile::Turnstile;
 use crate::home::{self, Bell};
-use crate::{Code, Error, Home, Result};
+use crate::{Error, Home, Result};
 
 /// One connection to the store.
 pub struct Store {
     connection: Connection,
     home: Home,
-    gate: File,
+    role: Bell,
+    turnstile: Turnstile,
+    opened: Opened,
     bell: File,
 }
 
@@ -53,7 +60,6 @@ pub struct Tx<'a> {
 impl Store {
     /// Opens the store, making or migrating it if need be. `role` is the bell that its commits ring.
     pub fn open(home: &Home, role: Bell) -> Result<Self> {
-        let gate = home.lock_file("gate")?;
         if !home.database().exists() {
             // SQLite would follow the umask. Opening an existing file here would drop its locks.
             let _only_maker = home.lock("gate")?;
@@ -76,7 +82,13 @@ impl Store {
             home::private().open(home.database().with_extension("db-wal"))?.sync_data()?;
         }
         let bell = home::private().open(home.bell(role))?;
-        Ok(Self { connection, home: home.clone(), gate, bell })
+        let (turnstile, opened) = (Turnstile::new(home)?, Opened::of(home));
+        Ok(Self { connection, home: home.clone(), role, turnstile, opened, bell })
+    }
+
+    /// Sets how long a write waits for another process to end its own, and gives the old value.
+    pub fn set_patience(&mut self, patience: Duration) -> Duration {
+        std::mem::replace(&mut self.turnstile.patience, patience)
     }
 
     fn db(&self) -> Db<'_> {
@@ -85,7 +97,11 @@ impl Store {
 
     /// Reads from one snapshot. Keep it short: while it lasts, the log cannot be recycled.
     pub fn read<T>(&self, query: impl FnOnce(&Db<'_>) -> Result<T>) -> Result<T> {
-        let db = self.db();
+        // A waiting command would otherwise watch a store that nobody writes to any more.
+        if self.role == Bell::Command {
+            self.opened.check()?;
+        }
+        let (db, _not_stopped) = (self.db(), pause::put_off());
         db.run("BEGIN", [])?;
         let _end = Rollback(self.db());
         schema::check(&db)?;
@@ -99,29 +115,33 @@ impl Store {
 
     /// Shrinks the log's file to nothing, unless others are using it just now.
     pub fn empty_log(&mut self) -> Result<()> {
+        let _not_stopped = pause::put_off();
         self.connection.busy_handler(Some(|times| times < 1000 && wait_a_moment(times)))?;
         self.db().one("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(())).map(drop)
     }
 
     /// Commits `change` to disk, and rings the bell. An error undoes all of it.
     pub fn write<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
+        self.opened.check()?;
+        let _not_stopped = self.turnstile.begin(&mut self.connection, &self.home)?;
         let db = Db(&self.connection, &self.home);
-        // A turnstile: whoever waits for the write lock holds the gate, so a busy daemon cannot cut in.
-        FileExt::lock_exclusive(self.gate.file())?;
-        let begun = db.run("BEGIN IMMEDIATE", []);
         let _end = Rollback(Db(&self.connection, &self.home));
-        FileExt::unlock(self.gate.file())?;
-        begun?;
         schema::check(&db)?;
+        self.opened.check_contents(db.commits()?)?;
         let mut tx =
             Tx { db, free_bytes: None, harmless: 0, tally: Tally::default(), effects: Effects::default() };
         let before = tx.changes();
         let result = change(&mut tx)?;
         tx.flush()?;
+        let count = (tx.changes() != before).then(|| tx.commits()).transpose()?.map(commits::Commits::next);
+        if let Some(count) = count {
+            tx.set_commits(count)?;
+        }
         tx.run("COMMIT", [])?;
-        if tx.changes() != before {
-            // The commit stands even if nobody hears of it; waiters also look now and then.
-            let _ = self.bell.rewind().and_then(|()| self.bell.write_all(b"\n"));
+        // Nothing is confirmed from a store that the next process will not find.
+        self.opened.check()?;
+        if let Some(count) = count {
+            count.ring(&mut self.bell);
         }
         Ok((result, tx.effects))
     }
@@ -130,7 +150,7 @@ impl Store {
 /// SQLite's own handler sleeps for whole milliseconds, which is longer than a commit.
 fn wait_a_moment(times: i32) -> bool {
     std::thread::sleep(Duration::from_micros(if times < 200 { 50 } else { 1000 }));
-    times < 30_000
+    times < 20_000
 }
 
 /// Ends a transaction that is still open, also on a panic.
@@ -152,7 +172,25 @@ impl Tx<'_> {
 
     /// Whether an operation that failed has left the transaction unfit to commit.
     pub fn is_spoiled(&self, error: &Error, changes_before: u64) -> bool {
-        error.code == Code::Storage || self.changes() != changes_before || self.db.0.is_autocommit()
+        error.cause.is_some() || self.changes() != changes_before || self.db.0.is_autocommit()
+    }
+
+    /// Runs a step that is undone alone if it fails. The outer error ends the whole transaction.
+    pub(crate) fn attempt<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        self.flush()?;
+        self.run("SAVEPOINT attempt", [])?;
+        let before = self.changes();
+        let result = step(self);
+        if let Err(error) = &result {
+            if self.db.0.is_autocommit() {
+                return Err(error.clone());
+            }
+            self.run("ROLLBACK TO attempt", [])?;
+            self.harmless += self.changes() - before;
+            self.tally = Tally::default();
+        }
+        self.run("RELEASE attempt", [])?;
+        Ok(result)
     }
 
     /// Refuses new mail that would leave less than `reserve` bytes free.

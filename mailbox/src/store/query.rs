@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tailpost_config::{Time, text};
 
-use crate::{Code, MessageId, Result, Tx};
+use crate::{Cause, Code, MessageId, Result, Tx};
 
 /// The store, inside a transaction. Each module adds its own queries.
 pub struct Db<'a>(pub(super) &'a Connection, pub(crate) &'a crate::Home);
@@ -43,14 +43,14 @@ impl Row<'_> {
             .0
             .get_ref(column)?
             .as_str_or_null()
-            .map_err(|_| Code::Storage.because("bad text in the store"))?;
+            .map_err(|_| Cause::Row.because("bad text in the store"))?;
         Ok(text.unwrap_or_default())
     }
 
     pub fn parse<T: FromStr<Err: Display>>(&self, column: usize) -> Result<T> {
         self.str(column)?
             .parse()
-            .map_err(|error| Code::Storage.because(format!("bad value in the store: {error}")))
+            .map_err(|error| Cause::Row.because(format!("bad value in the store: {error}")))
     }
 
     /// `None` for NULL or empty text.

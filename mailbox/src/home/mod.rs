@@ -1,10 +1,14 @@
 //! The folder that holds everything, and how files in it are made.
 
+mod fitness;
+mod locks;
+
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use fs_err::{File, OpenOptions};
-use fs2::FileExt;
+pub use locks::Lock;
+pub(crate) use locks::{LONGEST_WAIT, describe_process};
 
 use crate::{Code, MessageId, Result};
 
@@ -36,6 +40,7 @@ impl Home {
                 .hint("check --home and TAILPOST_HOME, or make it with `tailpost serve`"));
         }
         let home = Self(path);
+        fitness::check(&home, explicit.is_none())?;
         if !home.bells().is_dir() {
             make_dir(&home.0)?;
             // A folder with other things in it, such as one named by mistake, keeps its mode.
@@ -91,52 +96,6 @@ impl Home {
         self.0.join("uploads")
     }
 
-    /// Takes a named lock, unless another holder has it. It ends with its holder, however that dies.
-    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
-        Lock::try_on(self.lock_file(name)?)
-    }
-
-    /// Waits for a named lock.
-    pub fn lock(&self, name: &str) -> Result<Lock> {
-        let file = self.lock_file(name)?;
-        FileExt::lock_exclusive(file.file())?;
-        Ok(Lock(file))
-    }
-
-    pub(crate) fn lock_file(&self, name: &str) -> io::Result<File> {
-        private().open(self.state().join("locks").join(name))
-    }
-
-    /// Becomes this home's one daemon.
-    pub fn lock_daemon(&self) -> Result<Lock> {
-        // A command that is asking `daemon_runs` holds the lock for an instant.
-        for _ in 0..50 {
-            if let Some(lock) = self.try_lock("daemon")? {
-                // Only for the next daemon's error message, so a full disk may lose it.
-                let _ = replace_file(
-                    &self.state().join("daemon.pid"),
-                    std::process::id().to_string().as_bytes(),
-                    Keep::AsCopy,
-                );
-                return Ok(lock);
-            }
-            std::thread::sleep(std::time::Duration::from_millis(4));
-        }
-        let pid = fs_err::read_to_string(self.state().join("daemon.pid")).unwrap_or_default();
-        Err(Code::DaemonRunning
-            .because(format!("a daemon already serves {} (pid {pid})", self.0.display()))
-            .hint("stop it first, or give this one its own --home and port"))
-    }
-
-    pub fn daemon_runs(&self) -> Result<bool> {
-        self.is_locked("daemon")
-    }
-
-    pub fn is_locked(&self, name: &str) -> Result<bool> {
-        let file = self.lock_file(name)?;
-        Ok(FileExt::try_lock_shared(file.file()).map(|()| Lock(file)).is_err())
-    }
-
     pub fn free_bytes(&self) -> io::Result<u64> {
         fs2::available_space(&self.0)
     }
@@ -153,32 +112,6 @@ pub(crate) fn room_left(free: u64, adding: u64, reserve: u64) -> Result<u64> {
             "the disk is full, but for the {reserve} bytes that min_free_bytes keeps free"
         ))
     })
-}
-
-/// Held until it is dropped.
-pub struct Lock(File);
-
-impl Lock {
-    /// Ends a lock whose name will never be used again.
-    pub fn remove(self) {
-        let _ = fs_err::remove_file(self.0.path());
-    }
-
-    /// Locks a file, unless another holder has it.
-    pub fn try_on(file: File) -> Result<Option<Self>> {
-        match FileExt::try_lock_exclusive(file.file()) {
-            Ok(()) => Ok(Some(Self(file))),
-            Err(error) if error.raw_os_error() == fs2::lock_contended_error().raw_os_error() => Ok(None),
-            Err(error) => Err(error.into()),
-        }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that is being spawned shares the descriptor.
-        let _ = FileExt::unlock(self.0.file());
-    }
 }
 
 /// Options that make an owner-only file, or open it for reading and writing.

@@ -1,0 +1,142 @@
+//! A process that has been stopped, or a reader that has stalled, holds up nothing for ever.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use fs2::FileExt;
+use serde_json::{Value, json};
+
+use crate::assert_has;
+use crate::support::{Machine, Running, World, eventually, script, until};
+
+fn health(from: &Machine, of: &Machine) -> Value {
+    from.connect(of).get("/health").json()["maintenance"]["reasons"].clone()
+}
+
+fn is_stopped(process: &Running) -> bool {
+    let state = Command::new("ps").args(["-o", "stat=", "-p", &process.child.id().to_string()]).output();
+    state.unwrap().stdout.trim_ascii().starts_with(b"T")
+}
+
+#[test]
+fn ctrl_z_never_stops_a_command_inside_a_transaction() {
+    let world = World::new();
+    let laptop = world.node("laptop", |_| {});
+    let server = world.daemon("server", &json!({"agents": {"w": {"accept_from": ["laptop"]}}}));
+    let lines: Vec<_> =
+        (0..1000).map(|_| laptop.envelope(&server, &json!({"agent": "w"})).to_string()).collect();
+    let batch = [("Content-Type", "application/x-ndjson")];
+    laptop.connect(&server).request("POST /v1/batch", &batch, Some(lines.join("\n").as_bytes()));
+    let worker = Running::start(
+        server.command("work --agent w --complete-on-exit --concurrency 4 -- true").stderr(Stdio::null()),
+    );
+    eventually("the first run", || !server.rows("inbox --state done --limit 1").is_empty());
+    for _ in 0..40 {
+        worker.signal("TSTP");
+        eventually("the stop", || is_stopped(&worker));
+        assert_eq!(laptop.post(&server, &json!({})).status, 202);
+        worker.signal("CONT");
+    }
+}
+
+#[test]
+fn a_gate_or_a_line_that_is_never_let_go_is_passed_by() {
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
+    laptop.ok("send server first");
+    let _held = ["gate", "files"].map(|name| {
+        let file = std::fs::File::create(laptop.home.join("state/locks").join(name)).unwrap();
+        FileExt::lock_exclusive(&file).unwrap();
+        file
+    });
+    laptop.serve();
+    server.serve();
+    assert_eq!(server.post(&laptop, &json!({})).status, 202);
+    laptop.ok("send server second");
+    eventually("the mail", || server.texts() == ["first", "second"]);
+}
+
+#[test]
+fn a_held_write_lock_is_an_error_in_time_that_names_its_holder() {
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.daemon("server", &json!({})));
+    assert_eq!(laptop.post(&server, &json!({"text": "before"})).status, 202);
+    let store = server.store();
+    store.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let mut send = server.spawn("--json-envelope send localhost blocked");
+
+    laptop.post(&server, &json!({})).assert_refused(503, "locked");
+    assert_eq!(health(&laptop, &server), json!(["store_locked"]));
+    let holder = if cfg!(target_os = "linux") {
+        format!("process {} (e2e", std::process::id())
+    } else {
+        "process".into()
+    };
+    assert_has(server.finding("store_locked").unwrap(), &holder);
+    assert_eq!(server.texts(), ["before"]);
+    assert_has(send.line(), &holder);
+
+    server.with_daemon(|daemon| {
+        daemon.signal("TERM");
+        assert_eq!(daemon.exit_code(), Some(0));
+    });
+    server.serve();
+    store.execute_batch("ROLLBACK").unwrap();
+    assert_eq!(laptop.post(&server, &json!({"text": "after"})).status, 202);
+    eventually("the recovery", || health(&laptop, &server) == json!([]));
+    assert_eq!(server.texts(), ["before", "after"]);
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_neither_the_mail_nor_sigterm() {
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
+    server.configure(&json!({"wake_adapter": script("echo >>woken")}));
+    let (log, _unread) = std::os::unix::net::UnixStream::pair().unwrap();
+    log.set_nonblocking(true).unwrap();
+    while (&log).write(&[b' '; 64]).is_ok() {}
+    log.set_nonblocking(false).unwrap();
+    let mut daemon = Running::start(server.command("serve").stderr(std::os::fd::OwnedFd::from(log)));
+
+    server.ok("send localhost hello --wake now");
+    eventually("the wake", || server.lines("woken").len() == 1);
+    until("the listener", || std::net::TcpStream::connect(("127.0.0.1", server.port())).ok());
+    assert_eq!(laptop.post(&server, &json!({})).status, 202);
+    daemon.signal("TERM");
+    assert_eq!(daemon.exit_code(), Some(0));
+}
+
+#[test]
+fn a_job_that_fails_in_a_group_commit_fails_alone() {
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.daemon("server", &json!({})));
+    // It fails after its message has been written, as no refusal does.
+    let store = server.store();
+    store
+        .execute_batch(
+            "CREATE TRIGGER spoil BEFORE INSERT ON requests BEGIN SELECT RAISE(ABORT, 'spoiled'); END;
+             BEGIN IMMEDIATE",
+        )
+        .unwrap();
+    let request = json!({"kind": "request", "request": {"timeout_seconds": 60, "reply_port": 9}});
+    let post = |n| {
+        let envelope =
+            laptop.envelope(&server, &if n == 7 { request.clone() } else { json!({}) }).to_string();
+        let mut wire = laptop.connect(&server);
+        assert_eq!(wire.get("/info").status, 200);
+        let json = [("Content-Type", "application/json")];
+        wire.send(&crate::support::http::request_bytes("POST /msg", &json, Some(envelope.as_bytes())));
+        wire
+    };
+    let wires: Vec<_> = (0..15).map(post).collect();
+    store.execute_batch("COMMIT").unwrap();
+    let statuses: Vec<u16> = wires.into_iter().map(|mut wire| wire.receive().unwrap().status).collect();
+    assert_eq!(statuses, [[202].repeat(7), vec![500], [202].repeat(7)].concat());
+
+    let lines = [json!({}), request, json!({})].map(|extra| laptop.envelope(&server, &extra).to_string());
+    let batch = [("Content-Type", "application/x-ndjson")];
+    let results =
+        laptop.connect(&server).request("POST /v1/batch", &batch, Some(lines.join("\n").as_bytes())).json();
+    assert_eq!([0, 1, 2].map(|n| results["results"][n]["status"].clone()), [202, 500, 500].map(Value::from));
+    assert_eq!((server.rows("inbox").len(), &server.json("status")["pending"][0]["count"]), (15, &json!(15)));
+}
