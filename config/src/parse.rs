@@ -140,7 +140,7 @@ fn check(config: &Config) -> Result<(), Fault> {
     for (key, value, least) in [
         ("hook_timeout_s", config.hook_timeout_s, 0.001),
         ("wake_backoff_s", config.wake_backoff_s, 0.0),
-        ("outbox_ttl_hours", config.outbox_ttl_hours, 0.0),
+        ("outbox_ttl_hours", config.outbox_ttl_hours.unwrap_or_default(), 0.0),
     ] {
         if !(least..=1e6).contains(&value) {
             return Err(Fault::at(&[key], format!("must be between {least} and 1000000")));

@@ -77,15 +77,16 @@ pub struct Config {
     pub retention: Option<Period>,
     /// How long a message may wait in the outbox before it is `expired`.
     pub outbox_give_up: Period,
-    /// Hours that a sent file stays on offer.
-    pub outbox_ttl_hours: f64,
+    /// Hours that sent files stay on offer once the addressee has them: 24 if omitted. Until then they stay
+    /// for `outbox_give_up`, or for this if it is set and longer.
+    pub outbox_ttl_hours: Option<f64>,
     /// The largest envelope, in bytes.
     pub max_msg_bytes: usize,
     /// The most bytes of files in one message.
     pub max_fetch_bytes: u64,
     /// How many bytes of a message's files the daemon fetches by itself when it arrives.
     pub prefetch_bytes: u64,
-    /// The most bytes of pending and archived mail from one sender.
+    /// The most bytes of pending and archived mail from one sender, and as many again of its files.
     pub max_pending_bytes: u64,
     /// Bytes of disk to keep free. New mail is refused below this.
     pub min_free_bytes: u64,
@@ -118,7 +119,7 @@ impl Default for Config {
             bind: None,
             tailscale_socket: None,
             outbox_give_up: Period::seconds(7 * 86_400),
-            outbox_ttl_hours: 24.0,
+            outbox_ttl_hours: None,
             max_msg_bytes: 256 << 10,
             max_fetch_bytes: 1 << 30,
             prefetch_bytes: 64 << 20,
@@ -214,6 +215,12 @@ impl Config {
 
     pub fn hook_timeout(&self) -> Duration {
         Duration::from_secs_f64(self.hook_timeout_s)
+    }
+
+    /// The longest that sent files stay on offer, and how long they stay once the addressee has them.
+    pub fn offer_lifetimes(&self) -> (Duration, Duration) {
+        let set = self.outbox_ttl_hours.map(|hours| Duration::from_secs_f64(hours * 3600.0));
+        (self.outbox_give_up.0.max(set.unwrap_or_default()), set.unwrap_or(Duration::from_hours(24)))
     }
 
     /// The wait after an adapter's `failures`th failure in a row.

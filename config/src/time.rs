@@ -96,6 +96,9 @@ json_string!(Time);
 pub struct Period(pub Duration);
 
 impl Period {
+    /// The most days that can be written, so that every length reads back.
+    const LONGEST: Duration = Duration::from_hours(7_304_484 * 24);
+
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
@@ -110,8 +113,12 @@ impl FromStr for Period {
             .parse::<jiff::Span>()
             .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()))
             .and_then(Duration::try_from)
+            .ok()
+            .filter(|length| *length <= Self::LONGEST)
             .map(Self)
-            .map_err(|_| Invalid(format!("'{text}' is not a duration; give a unit, as in 30s, 5m, 2h or 7d")))
+            .ok_or_else(|| {
+                Invalid(format!("'{text}' is not a duration; give a unit, as in 30s, 5m, 2h or 7d"))
+            })
     }
 }
 
@@ -152,7 +159,7 @@ mod tests {
             assert_eq!(text.parse(), Ok(Period::seconds(seconds)));
         }
         assert_eq!(Period::seconds(5400).to_string(), "1h30m");
-        for bad in ["30", "-5m", "1 month", "soon"] {
+        for bad in ["30", "-5m", "1 month", "soon", "7304484d 24h"] {
             assert!(bad.parse::<Period>().is_err(), "{bad}");
         }
     }

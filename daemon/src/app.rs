@@ -43,6 +43,7 @@ pub(crate) struct Signals {
     pub wakes: Notify,
     pub files: Notify,
     pub events: Notify,
+    pub litter: Notify,
     /// Like `wakes`, for the task that looks for handed-over wakes.
     pub sightings: watch::Sender<()>,
     pub requests: watch::Sender<()>,
@@ -71,6 +72,7 @@ impl Signals {
             (effects.wakes, &self.wakes),
             (effects.files, &self.files),
             (effects.events, &self.events),
+            (effects.litter, &self.litter),
         ] {
             if happened {
                 task.notify_one();
@@ -109,6 +111,7 @@ impl App {
             wakes: Notify::new(),
             files: Notify::new(),
             events: Notify::new(),
+            litter: Notify::new(),
             sightings: watch::Sender::new(()),
             requests: watch::Sender::new(()),
             stop: CancellationToken::new(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{Method, Request, Response, header, request};
+use axum::http::{Request, Response, header, request};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -26,6 +26,13 @@ pub(crate) const ANSWER: Duration = Duration::from_secs(20);
 /// The slowest link that still counts as working, in bytes a second.
 pub(crate) const SLOWEST: usize = 16 << 10;
 const LARGEST_ANSWER: usize = 2 << 20;
+
+/// On each request: the port of the caller's own daemon, so that a reply finds the home that wrote.
+pub(crate) const PORT_HEADER: &str = "tailpost-port";
+/// On envelopes: how many at their start may have been sent before. The rest certainly have not.
+pub(crate) const REPEATS_HEADER: &str = "tailpost-repeats";
+/// On a download: its sender wants to be told once all the files are in place.
+pub(crate) const CONFIRM_HEADER: &str = "tailpost-confirm";
 
 /// Why a peer gave no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -123,6 +130,15 @@ impl Link {
         &self.node
     }
 
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Hands over the connection, and leaves a link that would open another.
+    pub fn take(&mut self) -> Self {
+        Self { app: self.app.clone(), node: self.node.clone(), open: self.open.take(), ..*self }
+    }
+
     pub fn close(&mut self) {
         self.open = None;
     }
@@ -141,8 +157,7 @@ impl Link {
             from_stable: open.me.node.id.stable_name(),
             to_name: open.peer.name(),
             to_stable: open.peer.id.stable_name(),
-            capabilities: Vec::new(),
-            refusal: None,
+            ..Addressing::default()
         })
     }
 
@@ -161,10 +176,17 @@ impl Link {
         self.call(Request::get(path), Body::empty(), ANSWER).await
     }
 
-    pub async fn post(&mut self, path: &str, content_type: &str, body: String) -> Result<Answer, Failure> {
+    /// `repeats` is for [`REPEATS_HEADER`].
+    pub async fn post(
+        &mut self,
+        path: &str,
+        content_type: &str,
+        body: String,
+        repeats: usize,
+    ) -> Result<Answer, Failure> {
         let limit = ANSWER + Duration::from_secs((body.len() / SLOWEST) as u64);
         let request =
-            Request::builder().method(Method::POST).uri(path).header(header::CONTENT_TYPE, content_type);
+            Request::post(path).header(header::CONTENT_TYPE, content_type).header(REPEATS_HEADER, repeats);
         self.call(request, body.into(), limit).await
     }
 
@@ -200,11 +222,15 @@ impl Link {
         request: request::Builder,
         body: Body,
     ) -> Result<Response<Incoming>, Failure> {
-        let port = self.port;
+        let (port, own_port) = (self.port, self.app.config().port.get());
         let open = self.ready().await?;
         // An address is always one of the peer's names, even in the moment after a rename.
         let host = open.peer.ips.first().map(|ip| format!("{}:{port}", Host::Ip(*ip))).unwrap_or_default();
-        let request = request.header(header::HOST, host).body(body).map_err(|error| broken(&error))?;
+        let request = request
+            .header(header::HOST, host)
+            .header(PORT_HEADER, own_port)
+            .body(body)
+            .map_err(|error| broken(&error))?;
         open.sender.send_request(request).await.map_err(|error| broken(&error))
     }
 

@@ -13,7 +13,7 @@ use tailpost_mailbox::outbox::{Entry, LineId, Route, Target, backoff};
 use tailpost_mailbox::request::Direction;
 use tailpost_mailbox::{Code, MessageId, Result};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::App;
 use crate::courier::News;
@@ -25,6 +25,10 @@ const HOLD: Duration = Duration::from_secs(25);
 const HELD_AT_ONCE: usize = 7;
 /// How long a push request's receipt gets to come by itself.
 const PUSH_GRACE: Duration = Duration::from_secs(1);
+
+/// How long a peer gets to say what became of an overdue request, and the pause before it is asked again.
+const LAST_WORD: Duration = Duration::from_secs(5);
+pub(crate) const ASK_AGAIN: Duration = Duration::from_millis(500);
 
 /// What one poll brought.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,8 +86,11 @@ impl App {
         else {
             return Ok(Polled::Nothing);
         };
-        let arrival = Arrival::polled(link.origin().await?, response.get(), &self.config(), Time::now())?;
-        self.change(move |tx, config, now| tx.accept(config, &arrival, now)).await?;
+        let mut arrival = Arrival::polled(link.origin().await?, response.get(), &self.config(), Time::now())?;
+        arrival.reply_port = Some(link.port());
+        let accepted = self.change(move |tx, config, now| tx.accept(config, &arrival, now)).await;
+        accepted
+            .inspect_err(|error| tracing::warn!(request = %entry.id(), %error, "a response was refused"))?;
         let after = progress()?;
         if after.state.is_final() && is_tailpost && !entry.envelope.is_pull() {
             // Asking past the result tells the peer that it can stop trying to push it.
@@ -94,6 +101,35 @@ impl App {
             () if after.seq > before.seq => Polled::News,
             () => Polled::Nothing,
         })
+    }
+
+    /// Asks about an overdue request. Its timeout is stored if there is no result, or no more use in trying.
+    pub(crate) async fn ask_overdue(&self, link: &mut Link, entry: &Entry) -> Result<Polled> {
+        let polled = timeout(LAST_WORD, self.poll(link, entry, Duration::ZERO)).await.unwrap_or_else(|_| {
+            link.close();
+            Err(Code::Unreachable.because("no answer in time"))
+        });
+        let has_answered = polled.as_ref().err().is_none_or(|error| error.code == Code::NotFound);
+        self.asked_in_vain(vec![entry.id().clone()], has_answered).await.and(polled)
+    }
+
+    /// Does that for a line's overdue requests. If the peer is away, one try stands for all.
+    pub(crate) async fn ask_line(&self, link: &mut Link, line: LineId) -> Result<()> {
+        let ids = self.read(|db| db.to_ask(line))?;
+        for id in &ids {
+            let entry = self.read(|db| db.find_entry(id.as_str()))?;
+            if self.ask_overdue(link, &entry).await.is_err_and(|error| error.code == Code::Unreachable) {
+                return self.asked_in_vain(ids, false).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn asked_in_vain(&self, ids: Vec<MessageId>, has_answered: bool) -> Result<()> {
+        self.change(move |tx, config, now| {
+            ids.iter().try_for_each(|id| tx.asked_in_vain(config, id, has_answered, now))
+        })
+        .await
     }
 
     /// Polls one request until it is over or `wanted` says no. Pauses grow to `longest_pause`. Safe to drop.
@@ -136,7 +172,8 @@ impl App {
         let (mut before, mut result) = (i64::MAX, Polled::Nothing);
         while let Some((row, id)) = self.read(|db| db.polled(line, before, 1))?.pop() {
             before = row;
-            match self.poll(link, &self.read(|db| db.find_entry(id.as_str()))?, Duration::ZERO).await {
+            let Ok(entry) = self.read(|db| db.find_entry(id.as_str())) else { continue };
+            match self.poll(link, &entry, Duration::ZERO).await {
                 Err(error) if error.code == Code::Unreachable => return Err(error),
                 Ok(Polled::News | Polled::Over) => result = Polled::News,
                 _ => {}
@@ -159,24 +196,43 @@ impl App {
     }
 }
 
-/// A long poll of one request, or with `None` the sweep of a line that has too many for that.
-type Job = (LineId, Option<MessageId>);
+/// What is done for a line's requests.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Job {
+    /// A long poll of one of them.
+    Follow(MessageId),
+    /// Short polls of those that are too many for that.
+    Sweep,
+    AskOverdue,
+}
 
 /// The daemon's task.
 pub(crate) async fn dispatch(app: App) -> Result<()> {
     let mut changed = app.signals.requests.subscribe();
-    let (mut tasks, mut jobs) = (JoinSet::new(), HashSet::<Job>::new());
+    let (mut tasks, mut jobs) = (JoinSet::new(), HashSet::<(LineId, Job)>::new());
     loop {
         app.tick().await?;
         for line in app.read(|db| db.polled_lines())? {
             let newest = app.read(|db| db.polled(line.id, i64::MAX, 8))?;
             for (_, id) in newest {
-                let held = jobs.iter().filter(|(other, id)| *other == line.id && id.is_some()).count();
-                let has_room = held < HELD_AT_ONCE || jobs.contains(&(line.id, Some(id.clone())));
-                let job = (line.id, has_room.then_some(id));
+                let held = jobs
+                    .iter()
+                    .filter(|(other, job)| *other == line.id && matches!(job, Job::Follow(_)))
+                    .count();
+                let follow = (line.id, Job::Follow(id));
+                let job = if held < HELD_AT_ONCE || jobs.contains(&follow) {
+                    follow
+                } else {
+                    (line.id, Job::Sweep)
+                };
                 if jobs.insert(job.clone()) {
-                    tasks.spawn(work(app.clone(), line.route.clone(), job));
+                    tasks.spawn(work_apart(app.clone(), line.route.clone(), job));
                 }
+            }
+        }
+        for line in app.read(|db| db.lines_to_ask())? {
+            if jobs.insert((line.id, Job::AskOverdue)) {
+                tasks.spawn(work_apart(app.clone(), line.route, (line.id, Job::AskOverdue)));
             }
         }
         // Under load requests change with every commit, and none of this is that urgent.
@@ -184,35 +240,52 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
         tokio::select! {
             _ = changed.changed() => {}
             () = sleep_until(app.next_tick()?) => {}
-            Some(ended) = tasks.join_next() => drop(jobs.remove(&joined(ended)??)),
+            Some(ended) = tasks.join_next() => drop(jobs.remove(&joined(ended)?)),
         }
     }
 }
 
-async fn work(app: App, route: Route, job: Job) -> Result<Job> {
-    let (line, Some(mut link)) = (job.0, app.link_to(&route)) else {
+/// Whatever goes wrong with one request, the others go on.
+async fn work_apart(app: App, route: Route, (line, job): (LineId, Job)) -> (LineId, Job) {
+    if let Err(error) = work(&app, &route, line, &job).await {
+        tracing::warn!(%error, "a request could not be followed");
+        sleep(Duration::from_secs(10)).await;
+    }
+    (line, job)
+}
+
+async fn work(app: &App, route: &Route, line: LineId, job: &Job) -> Result<()> {
+    let Some(mut link) = app.link_to(route) else {
         return Err(Code::Storage.because("a request on this machine is marked for polling, which cannot be"));
     };
-    if let Some(id) = &job.1 {
-        let entry = app.read(|db| db.find_entry(id.as_str()))?;
-        sleep(if entry.envelope.is_pull() { Duration::ZERO } else { PUSH_GRACE }).await;
-        let wanted = || {
-            Ok(app
-                .read(|db| db.request(id, Direction::Outgoing))?
-                .is_some_and(|request| request.poll.is_some()))
-        };
-        app.follow(&entry, Duration::MAX, wanted).await?;
-        return Ok(job);
-    }
-    let (mut returned, mut idle) = (News::of(link.node(), &app.signals.returned), 0);
-    loop {
-        tokio::select! {
-            () = sleep(backoff(idle + 2, None, rand::random())) => {}
-            () = returned.settled() => idle = 0,
+    match job {
+        Job::Follow(id) => {
+            let entry = app.read(|db| db.find_entry(id.as_str()))?;
+            sleep(if entry.envelope.is_pull() { Duration::ZERO } else { PUSH_GRACE }).await;
+            let wanted = || {
+                Ok(app
+                    .read(|db| db.request(id, Direction::Outgoing))?
+                    .is_some_and(|request| request.poll.is_some()))
+            };
+            app.follow(&entry, Duration::MAX, wanted).await
         }
-        if app.read(|db| db.polled(line, i64::MAX, 8))?.len() <= HELD_AT_ONCE {
-            return Ok(job);
+        Job::AskOverdue => {
+            app.ask_line(&mut link, line).await?;
+            sleep(ASK_AGAIN).await;
+            Ok(())
         }
-        idle = if app.poll_line(&mut link, line).await == Ok(Polled::News) { 0 } else { idle + 1 };
+        Job::Sweep => {
+            let (mut returned, mut idle) = (News::of(link.node(), &app.signals.returned), 0);
+            loop {
+                tokio::select! {
+                    () = sleep(backoff(idle + 2, None, rand::random())) => {}
+                    () = returned.settled() => idle = 0,
+                }
+                if app.read(|db| db.polled(line, i64::MAX, 8))?.len() <= HELD_AT_ONCE {
+                    return Ok(());
+                }
+                idle = if app.poll_line(&mut link, line).await == Ok(Polled::News) { 0 } else { idle + 1 };
+            }
+        }
     }
 }

@@ -16,6 +16,8 @@ pub struct Census {
     pub undelivered: u64,
     /// Quarantined, or failed.
     pub events_waiting: u64,
+    /// Rows that cannot be read or advanced, and have not been acked.
+    pub set_aside: u64,
 }
 
 impl Db<'_> {
@@ -43,7 +45,13 @@ impl Db<'_> {
             ))?,
             undelivered: count("outbox WHERE state IN ('refused', 'expired')")?,
             events_waiting: count("events WHERE state IN ('quarantined', 'failed')")?,
+            set_aside: count("(SELECT DISTINCT id FROM set_aside WHERE NOT acked)")?,
         })
+    }
+
+    /// Messages and responses in all, pruned ones included.
+    pub fn received_total(&self) -> Result<u64> {
+        Ok(self.one("SELECT sum(count) FROM lanes", [], |row| row.count(0))?.unwrap_or(0))
     }
 
     /// What SQLite finds wrong with the store. It reads all of it.

@@ -5,6 +5,9 @@ use tailpost_config::Time;
 
 use crate::{Db, MessageId, Result, Tx};
 
+/// A peer may word each refusal differently, so only the latest are kept.
+const MOST_OF_A_KIND: u32 = 20;
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
 )]
@@ -18,7 +21,7 @@ pub enum Event {
     Wake,
     /// A rule made it from an event.
     Route,
-    /// The daemon failed to fetch its files.
+    /// Its files could not be fetched.
     Download,
 }
 
@@ -33,9 +36,13 @@ pub struct Moment {
 
 impl Db<'_> {
     pub fn history(&self, id: &MessageId) -> Result<Vec<Moment>> {
-        self.all("SELECT at, event, detail, times FROM history WHERE id = ?1 ORDER BY rowid", [id], |row| {
-            Ok(Moment { at: row.time(0)?, event: row.parse(1)?, detail: row.get(2)?, times: row.get(3)? })
-        })
+        self.all_readable(
+            "SELECT at, event, detail, times FROM history WHERE id = ?1 ORDER BY rowid",
+            [id],
+            |row| {
+                Ok(Moment { at: row.time(0)?, event: row.parse(1)?, detail: row.get(2)?, times: row.get(3)? })
+            },
+        )
     }
 }
 
@@ -47,6 +54,11 @@ impl Tx<'_> {
             WHERE rowid = (SELECT max(rowid) FROM history WHERE id = ?1) AND event = ?3 AND detail = ?4";
         if self.run(repeat, entry)? == 0 {
             self.run("INSERT INTO history (id, at, event, detail) VALUES (?1, ?2, ?3, ?4)", entry)?;
+            self.run(
+                "DELETE FROM history WHERE rowid IN
+                    (SELECT rowid FROM history WHERE id = ?1 AND event = ?2 ORDER BY rowid DESC LIMIT -1 OFFSET ?3)",
+                (id, <&str>::from(event), MOST_OF_A_KIND),
+            )?;
         }
         Ok(())
     }

@@ -194,7 +194,8 @@ impl Tx<'_> {
                 (seq, arrival.agent(), state, &old.adapter, old.attempts, old.at.millis(), error),
             )?;
         }
-        Ok((self.message_at(seq)?, true))
+        let message = self.message_at(seq)?;
+        message.require_whole().map(|()| (message, true))
     }
 
     /// `peer` is whom an outgoing one asked. If it is new, gives how many responses were queued.
@@ -231,7 +232,7 @@ impl Tx<'_> {
         for ((response, json), unsent) in responses {
             let Some(answering) = response.response else { continue };
             if unsent && !envelope.is_pull() {
-                self.queue_response(&route, &response.id, &json, now)?;
+                self.queue_response(config, &route, &response, &json, now)?;
                 request.notes.queued.push(response.id.clone());
             }
             if !old.incoming {
@@ -271,21 +272,23 @@ impl Tx<'_> {
             Some(_) => {}
             None => {
                 let line = self.line_to(&route, "mail")?;
-                let seq = self.enqueue(line, &old.id, &json, Some(deadline), envelope.ts)?;
+                let seq = self.enqueue(line, &envelope, &json, deadline, envelope.ts)?;
                 // Yobiru may have sent it as it stands, so it must not be addressed anew.
                 self.run(
                     "UPDATE outbox SET maybe_delivered = ?2 WHERE seq = ?1",
                     (seq, old.delivery() != Delivery::Refused),
                 )?;
                 match old.delivery() {
-                    Delivery::Delivered => self.delivered(seq, None, now)?,
+                    Delivery::Delivered => self.delivered(&old.id, None, now)?,
                     Delivery::Refused => {
-                        self.end(seq, Delivery::Refused, Some("the peer refused it under Yobiru"), now)?
+                        self.end(&old.id, Delivery::Refused, Some("the peer refused it under Yobiru"), now)?
                     }
                     _ => {}
                 }
             }
         }
+        // Whatever would not read back is left behind, and named.
+        self.view(self.find_request(old.id.as_str(), Some(direction))?, now)?;
         Ok(Some(u32::try_from(request.notes.queued.len()).unwrap_or(u32::MAX)))
     }
 

@@ -3,15 +3,18 @@
 use rusqlite::params;
 use serde::Serialize;
 use serde_json::value::RawValue;
-use tailpost_config::wake::{Decision, Recipient};
+use tailpost_config::wake::{AgentStatus, Decision, Recipient};
 use tailpost_config::{AgentName, Time, WakeLevel};
 
+use crate::account::Charge;
+use crate::aside::Faults;
+use crate::envelope::Offered;
 use crate::intake::WakeReport;
 use crate::request::Direction;
 use crate::store::{Json, Row};
 use crate::wakes::Wake;
 use crate::work::Work;
-use crate::{Code, Db, Envelope, MessageId, Result, Sender, Tx};
+use crate::{Cause, Code, Db, Envelope, MessageId, Result, Sender, Tx};
 
 /// Where a message stands as work.
 #[derive(
@@ -74,36 +77,84 @@ pub struct Message {
     pub files_fetched: bool,
     /// `None` until it is claimed or has an outcome.
     pub work: Option<Work>,
+    /// The port of the sender's own daemon, if it said.
+    pub reply_port: Option<u16>,
+    /// Why some of it cannot be read. Those parts are blank here.
+    pub fault: Option<String>,
+    /// Why it could not be advanced.
+    pub(crate) stuck: Option<String>,
+    /// The sender has answered that it no longer offers the files.
+    pub(crate) files_withdrawn: bool,
+    pub(crate) charge: Charge,
 }
 
 const SELECT: &str =
     "SELECT m.seq, m.envelope, o.identity, o.receiver, m.received_at, l.agent, m.agent_status,
         l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error, w.receipt,
-        d.fetched, k.record, k.token, k.due_at
-    FROM messages m CROSS JOIN lanes l ON l.id = m.lane CROSS JOIN origins o ON o.id = m.origin
+        d.fetched, k.record, k.token, k.due_at,
+        m.id, m.reply_port, d.lapsed, o.sender, octet_length(m.envelope), d.charged, m.unheeded,
+        (SELECT why FROM set_aside WHERE id = m.id AND kind = 'message')
+    FROM messages m CROSS JOIN lanes l ON l.id = m.lane LEFT JOIN origins o ON o.id = m.origin
     LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq
     LEFT JOIN work k ON k.seq = m.seq";
 
 impl Message {
     fn read(row: &Row<'_>, home: &crate::Home) -> Result<Self> {
-        let envelope: Envelope = row.json(1)?;
-        let reason = row.get::<Option<String>>(9)?.map_or(Decision::AS_REQUESTED.into(), Into::into);
+        let (id, received_at): (MessageId, _) = (row.parse(22)?, row.time(4)?);
+        let mut faults = Faults::default();
+        let (envelope, json) = read_envelope(row, &id, received_at, &mut faults)?;
+        let reason = faults.or_none(row.get::<Option<String>>(9)).flatten();
+        let reason = reason.map_or(Decision::AS_REQUESTED.into(), Into::into);
+        let status = faults.or_none(row.parse(6)).unwrap_or(AgentStatus::Unknown);
         Ok(Self {
             seq: row.get(0)?,
-            json: row.json(1)?,
-            sender: row.json(2)?,
-            receiver: row.get(3)?,
-            received_at: row.time(4)?,
-            to: Recipient { agent: row.maybe(5)?, status: row.parse(6)? },
+            json,
+            sender: faults.or_none(row.json(2)).unwrap_or_else(|| Sender::Source("unreadable".into())),
+            receiver: faults.or_none(row.get(3)).unwrap_or_default(),
+            received_at,
+            to: Recipient { agent: row.maybe(5)?, status },
             state: row.parse(7)?,
             wake: Decision { requested: envelope.wake.unwrap_or_default(), effective: row.parse(8)?, reason },
-            wake_rule: row.get(10)?,
+            wake_rule: faults.or_none(row.get(10)).flatten(),
             acked_at: row.maybe_time(11)?,
-            wake_delivery: Wake::read(row, 12)?,
+            wake_delivery: faults.or_none(Wake::read(row, 12)).flatten(),
             files_fetched: row.count(18)? > 0,
-            work: Work::read(row, 19)?.map(|work| work.in_folder(&home.message_dir(&envelope.id))),
+            work: faults
+                .or_none(Work::read(row, 19))
+                .flatten()
+                .map(|work| work.in_folder(&home.message_dir(&id))),
+            reply_port: row.get(23).unwrap_or_default(),
+            files_withdrawn: row.count(24)? > 0,
+            charge: Charge {
+                sender: row.str(25).unwrap_or_default().into(),
+                bytes: row.get(26)?,
+                files: row.count(27)?.cast_signed(),
+                unheeded: row.count(28)? > 0,
+            },
+            stuck: row.get(29)?,
+            fault: faults.0,
             envelope,
         })
+    }
+
+    /// Why it is set aside, if it is.
+    pub fn set_aside(&self) -> Option<&str> {
+        self.fault.as_deref().or(self.stuck.as_deref())
+    }
+
+    /// Fails if some of it cannot be read, since nothing must then be done on the strength of the rest.
+    pub fn require_whole(&self) -> Result<()> {
+        let Some(fault) = &self.fault else { return Ok(()) };
+        Err(Cause::Row
+            .because(fault)
+            .hint(format!("it is set aside; `tailpost ack {}` dismisses it", self.id())))
+    }
+
+    /// Whether files are missing that their sender no longer offers.
+    pub fn files_lapsed(&self, now: Time) -> bool {
+        let has_expired =
+            |file: &Offered| file.expires.as_ref().and_then(|at| at.parse().ok()).is_some_and(|at| now > at);
+        !self.files_fetched && (self.files_withdrawn || self.envelope.offered().iter().any(has_expired))
     }
 
     pub fn id(&self) -> &MessageId {
@@ -136,6 +187,25 @@ impl Message {
     }
 }
 
+/// The envelope and its text, or as much of them as can be read.
+fn read_envelope(
+    row: &Row<'_>,
+    id: &MessageId,
+    at: Time,
+    faults: &mut Faults,
+) -> Result<(Envelope, Box<RawValue>)> {
+    let read = row.json::<Envelope>(1).and_then(|envelope| {
+        if envelope.id == *id { Ok(envelope) } else { Err(Cause::Row.because("its envelope has another id")) }
+    });
+    let envelope = match faults.or_none(read) {
+        Some(envelope) if let Some(json) = faults.or_none(row.json(1)) => return Ok((envelope, json)),
+        Some(envelope) => Envelope { ext: None, ..envelope },
+        None => Envelope::blank(id.clone(), at),
+    };
+    let json = RawValue::from_string(envelope.to_json())?;
+    Ok((envelope, json))
+}
+
 /// Which messages a listing wants.
 #[derive(Clone, Debug)]
 pub struct Filter {
@@ -154,6 +224,8 @@ pub struct Count {
 /// Bounds on what one read holds in memory.
 pub(crate) const PAGE_ROWS: u32 = 256;
 pub(crate) const PAGE_BYTES: usize = 2 << 20;
+/// Senders choose agents' names, and so the number of lanes. Past this many, a listing reads in order instead.
+const MOST_MERGED: u32 = 64;
 
 impl Db<'_> {
     pub fn message(&self, id: &MessageId) -> Result<Option<Message>> {
@@ -162,7 +234,14 @@ impl Db<'_> {
 
     pub fn message_at(&self, seq: i64) -> Result<Message> {
         self.one(&format!("{SELECT} WHERE m.seq = ?1"), [seq], |row| Message::read(&row, self.1))?
-            .ok_or_else(|| Code::Storage.because(format!("message {seq} is missing from the store")))
+            .ok_or_else(|| Cause::Row.because(format!("message {seq} is missing from the store")))
+    }
+
+    /// A message's envelope as it is stored, whether or not that can be read.
+    pub(crate) fn stored_text(&self, seq: i64) -> Result<String> {
+        let sql = "SELECT CAST(envelope AS BLOB) FROM messages WHERE seq = ?1";
+        let bytes = self.one(sql, [seq], |row| row.get::<Vec<u8>>(0))?.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&bytes).into())
     }
 
     /// The message whose id is `typed`, or starts with it.
@@ -190,7 +269,7 @@ impl Db<'_> {
 
     /// The next messages after the cursor, oldest first. An empty page is the end.
     pub fn inbox_page(&self, filter: &Filter, after: i64, limit: u32) -> Result<Vec<Message>> {
-        let sql = format!("{SELECT} WHERE m.seq IN ({}) ORDER BY m.seq", merge_lanes("ASC"));
+        let sql = format!("{SELECT} WHERE m.seq IN ({}) ORDER BY m.seq", self.selection(filter, "ASC")?);
         let params = params![
             filter.agent.as_ref().map(AgentName::as_str),
             Json(&filter.states),
@@ -198,7 +277,7 @@ impl Db<'_> {
             limit.min(PAGE_ROWS)
         ];
         let mut bytes = 0;
-        self.until(
+        self.readable_until(
             &sql,
             params,
             |row| Message::read(&row, self.1),
@@ -211,7 +290,7 @@ impl Db<'_> {
 
     /// The cursor from which a listing shows only the newest `count`.
     pub fn inbox_tail(&self, filter: &Filter, count: u32) -> Result<i64> {
-        let sql = format!("SELECT coalesce(min(seq), 1) - 1 FROM ({})", merge_lanes("DESC"));
+        let sql = format!("SELECT coalesce(min(seq), 1) - 1 FROM ({})", self.selection(filter, "DESC")?);
         let params = params![filter.agent.as_ref().map(AgentName::as_str), Json(&filter.states), 0, count];
         Ok(self.one(&sql, params, |row| row.get(0))?.unwrap_or(0))
     }
@@ -222,34 +301,78 @@ impl Db<'_> {
     }
 
     pub fn inbox_counts(&self) -> Result<Vec<Count>> {
-        self.all(
+        self.all_readable(
             "SELECT agent, state, sum(count) FROM lanes WHERE count > 0 GROUP BY agent, state",
             [],
             |row| Ok(Count { agent: row.maybe(0)?, state: row.parse(1)?, count: row.count(2)? }),
         )
     }
-}
 
-/// The first ?4 messages of agent ?1 in the states ?2, after ?3. It reads no more than that from each lane.
-fn merge_lanes(order: &str) -> String {
-    format!(
-        "SELECT hit.seq FROM lanes l CROSS JOIN messages hit ON hit.seq IN (
-            SELECT seq FROM messages INDEXED BY messages_by_lane
-            WHERE lane = l.id AND seq > ?3 ORDER BY seq {order} LIMIT ?4)
-        WHERE l.count > 0 AND (?1 IS NULL OR l.agent = ?1) AND l.state IN (SELECT value FROM json_each(?2))
-        ORDER BY hit.seq {order} LIMIT ?4"
-    )
+    /// A query for the first ?4 messages of agent ?1 in the states ?2, after ?3.
+    fn selection(&self, filter: &Filter, order: &str) -> Result<String> {
+        let lanes = format!(
+            "{} AND l.state IN (SELECT value FROM json_each(?2))",
+            if filter.agent.is_some() { "l.agent = ?1" } else { "?1 IS NULL" }
+        );
+        let sql = format!("SELECT 1 FROM lanes l WHERE {lanes} AND l.count > 0 LIMIT 1 OFFSET {MOST_MERGED}");
+        let params = (filter.agent.as_ref().map(AgentName::as_str), Json(&filter.states));
+        Ok(if self.one(&sql, params, |_| Ok(()))?.is_some() {
+            format!(
+                "SELECT hit.seq FROM messages hit NOT INDEXED CROSS JOIN lanes l NOT INDEXED ON l.id = hit.lane
+                WHERE hit.seq > ?3 AND {lanes} ORDER BY hit.seq {order} LIMIT ?4"
+            )
+        } else {
+            // This reads no more than ?4 from each lane.
+            format!(
+                "SELECT hit.seq FROM lanes l CROSS JOIN messages hit ON hit.seq IN (
+                    SELECT seq FROM messages INDEXED BY messages_by_lane WHERE lane = l.id AND seq > ?3 ORDER BY seq {order} LIMIT ?4)
+                WHERE l.count > 0 AND {lanes} ORDER BY hit.seq {order} LIMIT ?4"
+            )
+        })
+    }
 }
 
 impl Tx<'_> {
-    /// The only place where a message changes state. `message` must have been read in this transaction.
+    /// Changes a message's state. `message` must have been read in this transaction.
     pub(crate) fn move_to(&mut self, message: &Message, state: State, now: Time) -> Result<()> {
-        let acked_at = (state == State::Done).then_some(now.millis());
-        let (agent, wake) = (message.to.agent.as_ref(), message.wake.effective);
-        let (from, to) = (self.lane_row(agent, message.state, wake)?, self.lane_row(agent, state, wake)?);
-        self.run("UPDATE messages SET lane = ?2, acked_at = ?3 WHERE seq = ?1", (message.seq, to, acked_at))?;
-        let (sender, bytes) = (message.sender.key(), message.json.get().len());
-        self.count(&sender, from, bytes, -1)?;
-        self.count(&sender, to, bytes, 1)
+        let whose = (message.to.agent.as_ref(), message.wake.effective);
+        self.change_lane(message.seq, whose, (message.state, state), (state == State::Done).then_some(now))?;
+        self.book(&message.charge, message.state, -1)?;
+        self.book(&message.charge, state, 1)
+    }
+
+    /// The part of a move that leaves the sender's account alone.
+    pub(crate) fn change_lane(
+        &mut self,
+        seq: i64,
+        (agent, wake): (Option<&AgentName>, WakeLevel),
+        (from, to): (State, State),
+        acked_at: Option<Time>,
+    ) -> Result<()> {
+        let (from, to) = (self.lane_row(agent, from, wake)?, self.lane_row(agent, to, wake)?);
+        self.run(
+            "UPDATE messages SET lane = ?2, acked_at = ?3 WHERE seq = ?1",
+            (seq, to, acked_at.map(Time::millis)),
+        )?;
+        self.count(from, -1);
+        self.count(to, 1);
+        Ok(())
+    }
+
+    /// Changes what a message counts for, in the state that it is in.
+    pub(crate) fn recharge(&mut self, message: &Message, charge: &Charge) -> Result<()> {
+        self.run(
+            "UPDATE messages SET unheeded = 1 WHERE seq = ?1 AND ?2",
+            (message.seq, charge.unheeded && !message.charge.unheeded),
+        )?;
+        self.run("UPDATE downloads SET charged = ?2 WHERE seq = ?1", (message.seq, charge.files))?;
+        self.book(&message.charge, message.state, -1)?;
+        self.book(charge, message.state, 1)
+    }
+
+    /// Keeps a message counting as pending, though tailpost itself has finished with it.
+    pub(crate) fn leave_unheeded(&mut self, seq: i64) -> Result<()> {
+        let message = self.message_at(seq)?;
+        self.recharge(&message, &Charge { unheeded: true, ..message.charge.clone() })
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tailpost_config::wake::{Decision, PeerCap, Recipient};
 use tailpost_config::{AgentName, Config, Time, WakeLevel, access};
 
+use crate::account::{Charge, file_cost, signed};
 use crate::envelope::same_value;
 use crate::inbox::State;
 use crate::wakes::rate_key;
@@ -33,6 +34,8 @@ pub struct Arrival {
     wake: Decision,
     rule: Option<String>,
     pub(crate) door: Door,
+    /// The port of the sender's own daemon, if it said.
+    pub reply_port: Option<u16>,
 }
 
 /// What a sender is told about waking.
@@ -145,6 +148,7 @@ impl Arrival {
             wake,
             rule: cap.rule.map(ToString::to_string),
             door: Door::Sent,
+            reply_port: None,
         }
     }
 
@@ -197,11 +201,12 @@ impl Tx<'_> {
             self.defer_wake(config, &self.message_at(seq)?, now)?;
         }
         if arrival.envelope.is_pull() {
-            self.unstage(Some(arrival.id()), now)?;
+            self.unstage(arrival.id())?;
         }
         if let Some(deadline) = arrival.envelope.deadline()
             && let Some(refusal) = self.open_incoming(config, arrival, deadline, now)?
         {
+            self.leave_unheeded(seq)?;
             self.respond(config, &self.message_at(seq)?, None, &refusal, now)?;
         }
         let no_adapter = wake.effective == WakeLevel::Now && adapter.is_none();
@@ -262,14 +267,13 @@ impl Tx<'_> {
             self.check_staged(arrival, now)?;
         }
         crate::files::check_total(config, arrival.envelope.file_bytes())?;
-        let size = arrival.json.len() as u64;
-        if self.backlog(&arrival.origin.key)? + size > config.max_pending_bytes {
-            let limit = config.max_pending_bytes;
-            return Err(Code::OverQuota
-                .because(format!("too much of this sender's mail is pending (max_pending_bytes is {limit})"))
-                .hint("the receiver must ack some of it"));
+        let (sender, size) = (&arrival.origin.key, arrival.json.len() as u64);
+        self.check_mail(config, sender, size)?;
+        if arrival.origin.sender.peer().is_some() {
+            self.check_share(config, sender, size)?;
+            self.check_reply_port(config, sender, &arrival.envelope)?;
         }
-        self.check_space(size, config.min_free_bytes)
+        Ok(())
     }
 
     /// Gives the new row, or `None` if the id is taken.
@@ -283,7 +287,7 @@ impl Tx<'_> {
         let origin = self.origin_row(&arrival.origin)?;
         let lane = self.lane_row(arrival.to.agent.as_ref(), state, wake.effective)?;
         let inserted = self.run(
-            "INSERT OR IGNORE INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, NULL, ?8)",
+            "INSERT OR IGNORE INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, NULL, ?8, ?9, NULL)",
             params![
                 arrival.envelope.id,
                 lane,
@@ -293,15 +297,25 @@ impl Tx<'_> {
                 origin,
                 now.millis(),
                 arrival.json,
+                arrival.reply_port,
             ],
         )?;
         if inserted == 0 {
             return Ok(None);
         }
         let seq = self.last_row();
-        self.count(&arrival.origin.key, lane, arrival.json.len(), 1)?;
-        if arrival.envelope.file_count() > 0 {
-            self.expect_files(seq, &arrival.origin.key)?;
+        self.count(lane, 1);
+        // Uploads are here already. Offered files count once they are fetched.
+        let envelope = &arrival.envelope;
+        let files = if envelope.is_pull() {
+            signed(file_cost(envelope.file_count(), envelope.file_bytes()))
+        } else {
+            0
+        };
+        let sender = arrival.origin.key.clone();
+        self.book(&Charge { sender, bytes: signed(arrival.json.len()), files, unheeded: false }, state, 1)?;
+        if envelope.file_count() > 0 {
+            self.expect_files(seq, &arrival.origin.key, files)?;
         }
         Ok(Some(seq))
     }
@@ -311,9 +325,9 @@ impl Tx<'_> {
         let Some(first) = self.message(&arrival.envelope.id)? else { return Ok(None) };
         let is_same = match first.state {
             State::Pruned => first.envelope.text() == crate::prune::fingerprint(&arrival.json),
-            _ => same_value(first.json.get(), &arrival.json),
+            _ => same_value(&self.stored_text(first.seq)?, &arrival.json),
         };
-        if first.sender.key() != arrival.origin.key || !is_same {
+        if first.charge.sender != arrival.origin.key || !is_same {
             return Err(conflict());
         }
         let wake =

@@ -1,5 +1,7 @@
 //! The envelope, the store, and the state machines over it. No network, and no clock: callers pass `now`.
 
+pub mod account;
+pub mod aside;
 pub mod census;
 pub mod envelope;
 mod error;
@@ -11,6 +13,7 @@ pub mod import;
 pub mod inbox;
 pub mod ingest;
 pub mod intake;
+pub mod json;
 pub mod keys;
 mod origin;
 pub mod outbox;

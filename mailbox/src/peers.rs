@@ -35,16 +35,18 @@ impl Db<'_> {
 
     /// The nodes whose names start with the same label as `name`.
     pub fn peers_like<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>> {
-        self.all("SELECT json FROM peers WHERE label = ?1 ORDER BY name", [label(name)], |row| row.json(0))
+        self.all_readable("SELECT json FROM peers WHERE label = ?1 ORDER BY name", [label(name)], |row| {
+            row.json(0)
+        })
     }
 
     pub fn all_peers<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        self.all("SELECT json FROM peers ORDER BY name", [], |row| row.json(0))
+        self.all_readable("SELECT json FROM peers ORDER BY name", [], |row| row.json(0))
     }
 
     /// Newest first.
     pub fn refusals(&self) -> Result<Vec<Refusal>> {
-        self.all("SELECT json FROM refusals ORDER BY at DESC", [], |row| row.json(0))
+        self.all_readable("SELECT json FROM refusals ORDER BY at DESC", [], |row| row.json(0))
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Record<'a> {
     acked_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     work: Option<&'a Work>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    set_aside: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -37,6 +39,8 @@ struct Received<'a> {
     wake: &'a Decision,
     #[serde(skip_serializing_if = "Option::is_none")]
     wake_rule: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply_port: Option<u16>,
 }
 
 /// The verified sender.
@@ -98,6 +102,12 @@ pub struct InboxRow<'a> {
     pub wake_failed: bool,
     pub files: usize,
     pub files_fetched: bool,
+    /// Some are missing, and the sender no longer offers them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub files_lapsed: bool,
+    /// Why it cannot be read or advanced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<&'a str>,
     pub reply_to: Option<&'a MessageId>,
     pub title: Option<&'a str>,
     pub tags: &'a [String],
@@ -151,6 +161,7 @@ impl Message {
                 peer: Peer { node: self.sender_name(), ..(&self.sender).into() },
                 wake: &self.wake,
                 wake_rule: self.wake_rule.as_deref(),
+                reply_port: self.reply_port,
             },
             state: self.state,
             wake_delivery: (self.wake_delivery.as_ref()).map(|wake| WakeDelivery {
@@ -160,10 +171,11 @@ impl Message {
             }),
             acked_at: self.acked_at,
             work: self.work.as_ref(),
+            set_aside: self.set_aside(),
         }
     }
 
-    pub fn row(&self) -> InboxRow<'_> {
+    pub fn row(&self, now: Time) -> InboxRow<'_> {
         let envelope = &self.envelope;
         InboxRow {
             id: &envelope.id,
@@ -180,6 +192,8 @@ impl Message {
             wake_failed: self.wake_delivery.as_ref().is_some_and(|wake| wake.state.is_trouble()),
             files: envelope.file_count(),
             files_fetched: self.files_fetched,
+            files_lapsed: self.files_lapsed(now),
+            set_aside: self.set_aside(),
             reply_to: envelope.reply_to.as_ref(),
             title: envelope.title(),
             tags: envelope.ext.as_ref().map_or(&[], |ext| &ext.tags),

@@ -139,7 +139,7 @@ fn a_snapshot_outlives_its_ttl_while_its_message_is_queued() {
     server.kill();
     write(&world, &[("report", b"kept")]);
     let id = laptop.id("send server here --file report --ttl-hours 1");
-    let expiring = laptop.id("send server here --file report --ttl-hours 0");
+    let expiring = laptop.id("send server here --file report --ttl-hours 1e-9");
     let snapshots = laptop.home.join("outbox");
     std::fs::create_dir(snapshots.join("orphan")).unwrap();
     for name in entries(&snapshots) {
@@ -256,10 +256,7 @@ fn a_symlink_or_a_file_in_the_way_is_left_alone() {
     ] {
         let id = offer(&old, &server, &[("note", ":7766/f/t/note", b"new")]);
         let (folder, fetch) = (server.home.join("inbox").join(&id), format!("fetch {id}"));
-        eventually("the daemon's look at it", || folder.join("lock").exists());
-        if place == "files" {
-            std::fs::remove_dir(folder.join(place)).unwrap();
-        }
+        std::fs::create_dir_all(folder.join(place).parent().unwrap()).unwrap();
         std::os::unix::fs::symlink(world.path(target), folder.join(place)).unwrap();
         assert_has(&server.error(&fetch, "bad_file")["message"], "in the way");
         assert_eq!(entries(&world.path("outside")), ["precious"]);

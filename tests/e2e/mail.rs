@@ -26,7 +26,7 @@ fn a_message_wakes_its_agent_and_the_reply_comes_back() {
     assert_eq!(record["received"]["peer"]["node"], "laptop.example.ts.net");
     assert_output!(server.ok(&format!("show {}", &id[..12])), @r"
     id         [id]
-    from       laptop.example.ts.net/claude
+    from       laptop.example.ts.net:[port]/claude
     verified   user:me@example.com at 100.64.0.1, a node of this tailnet
     to         @codex
     received   [time]
@@ -79,13 +79,13 @@ fn the_inbox_marks_filters_and_limits() {
     server.ok(&format!("ack {first}"));
 
     assert_output!(server.ok("inbox"), @r"
-       [id]  [time]  laptop -> @b
+       [id]  [time]  laptop:[port] -> @b
          one
-    *! [id]  [time]  laptop -> @a
+    *! [id]  [time]  laptop:[port] -> @a
          two
-    *  [id]  [time]  laptop -> @ghost?
+    *  [id]  [time]  laptop:[port] -> @ghost?
          [note] three
-       [id]  [time]  laptop -> @b
+       [id]  [time]  laptop:[port] -> @b
          four
     ");
     let texts = |flags: &str| {

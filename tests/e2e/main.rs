@@ -54,13 +54,14 @@ fn read_json(path: &std::path::Path) -> serde_json::Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
-/// Compares output with an inline snapshot, with ids, times and temporary paths masked.
+/// Compares output with an inline snapshot, with ids, times, ports and temporary paths masked.
 macro_rules! assert_output {
     ($text:expr, @$snapshot:literal) => {
         insta::with_settings!({filters => vec![
             (r"\b[0-9a-z]{20}\b", "[id]"),
             (r"(\d{4}-)?\d\d-\d\d \d\d:\d\d(:\d\d)?", "[time]"),
             (r"/\S*/tp\w{6}/", "[tmp]/"),
+            (r"([a-z]):\d{4,5}\b", "$1:[port]"),
         ]}, { insta::assert_snapshot!($text, @$snapshot) })
     };
 }

@@ -283,8 +283,7 @@ fn abandoned_uploads_are_cleaned_away() {
         pull
     });
     assert_eq!(entries(&server.home.join("uploads")).len(), 2);
-    eventually("the sweep", || server.json("request maintain")["phases"]["expire"]["folders_removed"] == 1);
-    assert_eq!(entries(&server.home.join("uploads")), [alive.id()]);
+    eventually("the sweep", || entries(&server.home.join("uploads")) == [alive.id()]);
     abandoned.post("/msg").assert_refused(409, "prepare");
     assert_eq!(alive.post("/msg").status, 202);
 }

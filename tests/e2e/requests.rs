@@ -197,8 +197,10 @@ fn a_request_that_may_have_arrived_is_never_said_not_to_have_run() {
     let (laptop, server) = (world.node("laptop", |_| {}), world.daemon("server", &json!({})));
     world.net.set_link("laptop", "server", Link::LosesReplies);
     let id = laptop.id("request send server work --timeout-seconds 3");
+    world.net.update("server", |node| node.shields_up = true);
     let overdue = reaches(&laptop, &id, "timed_out");
     assert_holds(&overdue, &json!({"submission": "unknown", "never_ran": false}));
+    world.net.update("server", |node| node.shields_up = false);
     server.ok(&format!("reply {id} done"));
     assert_eq!(laptop.ok(&format!("request wait {id}")), "done\n");
     assert_eq!(view(&laptop, &id)["submission"], "accepted");

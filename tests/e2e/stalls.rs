@@ -44,7 +44,7 @@ fn a_gate_or_a_line_that_is_never_let_go_is_passed_by() {
     let world = World::new();
     let (laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
     laptop.ok("send server first");
-    let _held = ["gate", "files"].map(|name| {
+    let _held = ["gate", "line-1", "files"].map(|name| {
         let file = std::fs::File::create(laptop.home.join("state/locks").join(name)).unwrap();
         FileExt::lock_exclusive(&file).unwrap();
         file

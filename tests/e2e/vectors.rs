@@ -283,7 +283,7 @@ fn messages_and_refusals_get_the_recorded_answers() {
 
 /// Each scenario of a file, and the flags with which it was sent.
 const OFFERS: [(&str, &str); 2] =
-    [("attachment", "--file report.txt"), ("attachment-expired", "--file report.txt --ttl-hours 0")];
+    [("attachment", "--file report.txt"), ("attachment-expired", "--file report.txt --ttl-hours 1e-9")];
 const REPORT: &[u8] = b"quarterly numbers\n";
 
 #[test]

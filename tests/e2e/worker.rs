@@ -1,5 +1,7 @@
 //! `work`: a command for each message, and what is left when it goes wrong.
 
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::{Value, json};
 
 use crate::claims::{office, reaches, row};
@@ -78,7 +80,7 @@ fn a_hold_says_what_happened_and_what_to_do() {
     let id = laptop.id("send server/a 'deploy the site' --wake now --as claude");
     server.ok(&work("--drain", "echo 'no such branch' >&2; exit 7"));
     assert_output!(server.ok("inbox --unresolved"), @r"
-    *  [id]  [time]  laptop/claude -> @a
+    *  [id]  [time]  laptop:[port]/claude -> @a
          deploy the site
          held, delivery-failed, after 1 attempt: exit status: 7
          run [id] failed
@@ -109,20 +111,62 @@ fn a_hold_says_what_happened_and_what_to_do() {
 }
 
 #[test]
-fn only_a_command_that_never_started_is_retried() {
+fn a_program_that_cannot_start_stops_the_worker_and_costs_no_attempt() {
     let solo = office(&json!({"retry_backoff": "50ms"}));
-    let id = solo.id("send @a job");
-    let _worker = solo.spawn("work --agent a --complete-on-exit -- ./absent");
-    eventually("the last attempt", || row(&solo, &id)["reason"] == "attempts-exhausted");
-    let held = row(&solo, &id);
-    assert_eq!(json!([held["attempts"], held["run_status"]]), json!([3, "not-started"]));
-    assert_has(&held["last_error"], "could not start ./absent");
+    let ids = ["one", "two", "three"].map(|text| solo.id(&format!("send @a {text}")));
+    for (name, text, mode) in [
+        ("plain", "#!/bin/sh\n", 0o600),
+        ("orphan", "#!/no/such/shell\n", 0o700),
+        ("once", "#!/bin/sh\nrm once\n", 0o700),
+    ] {
+        std::fs::write(solo.world.path(name), text).unwrap();
+        std::fs::set_permissions(solo.world.path(name), PermissionsExt::from_mode(mode)).unwrap();
+    }
+    for program in ["./absent", "./plain", "./orphan"] {
+        let error = solo.error(&format!("work --agent a --concurrency 2 -- {program}"), "wake_failed");
+        assert_has(error, &format!("could not start {program}"));
+    }
+    solo.error("work --agent a --complete-on-exit -- ./once", "wake_failed");
+    let standing =
+        |id: &String| json!([row(&solo, id)["state"], row(&solo, id)["attempts"].as_u64().unwrap_or(0)]);
+    assert_eq!(ids.each_ref().map(standing), [json!(["done", 1]), json!(["ready", 0]), json!(["ready", 0])]);
+}
 
-    let patient = office(&json!({}));
-    let id = patient.id("send @a job");
-    patient.ok("work --agent a --drain -- ./absent");
-    assert_eq!(row(&patient, &id)["reason"], "delivery-failed");
-    assert_has(patient.ok(&format!("why {id}")), "tried again at");
+#[test]
+fn a_message_whose_files_cannot_be_fetched_is_retried_and_stops_no_other() {
+    let world = World::new();
+    let laptop = world.node("laptop", |_| {});
+    let server = world
+        .daemon("server", &json!({"agents": {"a": {"accept_from": ["laptop"], "retry_backoff": "50ms"}}}));
+    std::fs::write(world.path("input"), "data").unwrap();
+    // With no daemon, the laptop serves no files.
+    let (stuck, plain) = (laptop.id("send server/a job --file input"), laptop.id("send server/a job"));
+    let _worker = server.spawn(&work("--complete-on-exit", "true"));
+    eventually("the last attempt", || row(&server, &stuck)["reason"] == "attempts-exhausted");
+    let held = row(&server, &stuck);
+    assert_eq!(json!([held["attempts"], held["run_status"]]), json!([3, "not-started"]));
+    reaches(&server, &plain, "done");
+}
+
+#[test]
+fn a_result_waits_for_a_store_that_is_busy_and_the_worker_goes_on() {
+    let solo = office(&json!({}));
+    let id = solo.id("request send @a job");
+    let mut command = solo.command(&work(
+        "--complete-on-exit --concurrency 2",
+        &format!("echo $$ >> runs; {UNTIL_GO}; echo 42"),
+    ));
+    let _worker = Running::start(command.stderr(std::fs::File::create(solo.home.join("notes")).unwrap()));
+    await_runs(&solo, 1);
+    let (store, overdue) = (solo.store(), solo.id("request send @operator later --timeout-seconds 3"));
+    store.execute_batch("BEGIN IMMEDIATE").unwrap();
+    go(&solo);
+    // The other request's timeout is a write that the worker's own loop fails at, after the result has.
+    eventually("the worker to meet the lock", || solo.lines("notes").join("").contains("store is locked"));
+    store.execute_batch("ROLLBACK").unwrap();
+    assert_eq!(solo.ok(&format!("request wait {id}")), "42\n");
+    solo.error(&format!("request wait {overdue}"), "timed_out");
+    reaches(&solo, &solo.id("send @a next"), "done");
 }
 
 #[test]

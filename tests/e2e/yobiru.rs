@@ -101,14 +101,18 @@ fn a_backlog_goes_one_by_one_and_retries_are_unchanged() {
     world.net.set_link("laptop", &old.machine.name, tailpost_tailnet::sim::Link::Blocked);
     world.net.update("old", |node| node.online = false);
     laptop.ok("send old/秘書 one --wake now --as codex");
-    laptop.ok("send old two");
+    laptop.ok("send old/秘書 two");
+    laptop.ok("send old other");
     world.net.set_link("laptop", "old", tailpost_tailnet::sim::Link::Open);
     world.net.update("old", |node| node.online = true);
 
-    eventually("both", || laptop.rows("outbox --state delivered").len() == 2);
+    eventually("all three", || laptop.rows("outbox --state delivered").len() == 3);
     let posts = old.mock.seen("POST");
-    assert_eq!(old.messages().iter().map(|m| m["text"].clone()).collect::<Vec<_>>(), ["one", "one", "two"]);
-    assert_eq!(posts[0].body, posts[1].body);
+    assert_eq!(
+        old.messages().iter().map(|m| m["text"].clone()).collect::<Vec<_>>(),
+        ["one", "other", "one", "two"]
+    );
+    assert_eq!(posts[0].body, posts[2].body);
     assert_has(laptop.ok("send old three"), "does not say whether anyone was woken");
 }
 

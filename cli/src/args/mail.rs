@@ -68,7 +68,7 @@ pub struct Files {
     /// Attach a file, as it is now (repeats)
     #[arg(long = "file", value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// How long the files stay on offer once delivered [default: outbox_ttl_hours]
+    /// How long the files stay on offer once delivered [default: until the addressee has them]
     #[arg(long, value_name = "HOURS")]
     pub ttl_hours: Option<f64>,
 }
@@ -128,7 +128,7 @@ pub struct Reply {
     pub text: String,
     #[command(flatten)]
     pub message: Message,
-    /// The port of the sender's daemon [default: ours]
+    /// The port of the sender's daemon [default: the one that it gave, else ours]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: Option<u16>,
     #[command(flatten)]
@@ -159,7 +159,7 @@ pub struct Inbox {
 pub struct Outbox {
     #[command(subcommand)]
     pub action: Option<OutboxAction>,
-    /// Only queued, delivered, refused, expired or cancelled messages
+    /// Only queued, delivered, refused, expired, cancelled or held messages
     #[arg(long)]
     pub state: Option<Delivery>,
     /// Only the newest N
@@ -169,7 +169,7 @@ pub struct Outbox {
 
 #[derive(Subcommand)]
 pub enum OutboxAction {
-    /// Try a message again, also one that was refused, expired or cancelled
+    /// Try a message again, also one that was refused, expired, cancelled or held
     Retry(Id),
     /// Take a queued message out of its line
     Cancel(Id),

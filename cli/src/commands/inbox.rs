@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use tailpost_config::text;
+use tailpost_config::{Time, text};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::inbox::Limit;
 use tailpost_mailbox::inbox::{Filter, Message, State};
@@ -30,11 +30,11 @@ pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
     });
     super::warn_of_unknown(app, args.agent.as_ref());
     let filter = Filter { agent: args.agent, states: states.into() };
-    let mut short_names = HashMap::new();
+    let (mut short_names, now, own_port) = (HashMap::new(), Time::now(), app.config().port.get());
     app.list_inbox(&filter, limit.unwrap_or(Limit::All), |message| {
-        out.row(&message.row(), |out, row| {
+        out.row(&message.row(now), |out, row| {
             let name = short_names.entry(row.from.clone()).or_insert_with(|| app.short_name(&row.from));
-            list_row(out, row, &address(message, name));
+            list_row(out, row, &address(message, name, own_port));
         })
     })?;
     out.end_rows(if states == State::LISTED {
@@ -46,11 +46,16 @@ pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
 }
 
 /// The sender, as `send` would take it.
-pub fn address(message: &Message, machine: &str) -> String {
+fn address(message: &Message, machine: &str, own_port: u16) -> String {
+    let port = message
+        .reply_port
+        .filter(|port| *port != own_port)
+        .map(|port| format!(":{port}"))
+        .unwrap_or_default();
     match (&message.sender, &message.envelope.from_agent) {
         (Sender::Local, Some(agent)) => format!("@{agent}"),
-        (_, Some(agent)) => format!("{machine}/{agent}"),
-        (_, None) => machine.into(),
+        (_, Some(agent)) => format!("{machine}{port}/{agent}"),
+        (_, None) => format!("{machine}{port}"),
     }
 }
 
@@ -67,6 +72,10 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
         "     {}",
         preview(&format!("{kind}{files}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5)
     );
+    row.set_aside.iter().for_each(|why| say!(out, "     set aside: {why}"));
+    if row.files_lapsed {
+        say!(out, "     the offer of its files has lapsed");
+    }
     let Some(work) = &row.work else { return };
     let attempts = text::count(work.attempts, "attempt");
     match (work.reason, work.outcome) {
@@ -94,14 +103,15 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
 pub async fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
     app.tick_if_able().await;
     let message = app.message(id)?;
-    out.result(&message.record(), |out, _| describe(out, &message));
+    out.result(&message.record(), |out, _| describe(app, out, &message));
     Ok(())
 }
 
-pub fn describe(out: &mut Printer, message: &Message) {
-    let (envelope, row) = (&message.envelope, message.row());
+pub fn describe(app: &App, out: &mut Printer, message: &Message) {
+    let (envelope, row) = (&message.envelope, message.row(Time::now()));
     out.field("id", &envelope.id);
-    out.field("from", address(message, &row.from));
+    out.field("from", address(message, &row.from, app.config().port.get()));
+    row.set_aside.iter().for_each(|why| out.field("set aside", why));
     if let Some(peer) = message.sender.peer() {
         out.field("verified", format_args!("{} at {}, {}", peer.owner(), peer.ip, peer.membership));
     }
@@ -136,7 +146,11 @@ pub fn describe(out: &mut Printer, message: &Message) {
         ext.payload.iter().for_each(|payload| out.field("payload", preview(payload.get(), 8 * COLUMNS)));
     }
     envelope.deadline().into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
-    let whereabouts = if message.files_fetched { "here" } else { "not fetched" };
+    let whereabouts = match (row.files_fetched, row.files_lapsed) {
+        (true, _) => "here",
+        (false, true) => "not fetched, and the offer has lapsed",
+        (false, false) => "not fetched",
+    };
     for file in envelope.attachments() {
         out.field("file", format_args!("{} ({}, {whereabouts})", file.name, HumanBytes(file.size)));
     }
@@ -151,7 +165,7 @@ pub fn describe(out: &mut Printer, message: &Message) {
 
 pub async fn watch(app: &App, args: Watch, out: &mut Printer) -> Result<()> {
     let after = args.after.map(|cursor| cursor.try_into().unwrap_or(i64::MAX));
-    app.watch(args.agent, after, |message| out.event(&message.row())).await
+    app.watch(args.agent, after, |message| out.event(&message.row(Time::now()))).await
 }
 
 pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {

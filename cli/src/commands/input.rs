@@ -4,7 +4,7 @@ use std::io::Read;
 
 use serde_json::value::RawValue;
 use tailpost_daemon::App;
-use tailpost_mailbox::{Code, Result, envelope, intake};
+use tailpost_mailbox::{Code, Result, envelope, intake, json};
 
 /// Endless input is refused at the limit.
 fn read_limited(app: &App, source: impl Read, name: &str) -> Result<String> {
@@ -32,7 +32,6 @@ pub fn read_json(app: &App, flag: &str, argument: &str) -> Result<Box<RawValue>>
         None => argument.into(),
     };
     let text = text.trim_start_matches('\u{feff}');
-    let checked = serde_json::from_str::<serde_json::Value>(text)
-        .and_then(|_| RawValue::from_string(envelope::one_line(text)));
-    checked.map_err(|error| Code::Usage.because(format!("{flag} is not JSON: {error}")))
+    let checked = json::check(text).and_then(|()| RawValue::from_string(envelope::one_line(text)));
+    checked.map_err(|error| Code::Usage.because(format!("{flag} is not JSON that can be kept: {error}")))
 }

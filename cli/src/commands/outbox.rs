@@ -43,6 +43,9 @@ pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
 fn list_row(out: &mut Printer, row: &OutboxRow) {
     say!(out, "{}  {:<9}  {}", row.id, row.state, row.to);
     say!(out, "    {}", preview(&row.text_preview, COLUMNS - 4));
+    if row.files_lapsed {
+        say!(out, "    the offer of its files has lapsed, with no sign that they were fetched");
+    }
     let doubt = if row.maybe_delivered { "; it may have arrived" } else { "" };
     match &row.error {
         Some(error) if row.attempts == 0 => say!(out, "    {error}"),

@@ -130,11 +130,7 @@ fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
         wake, kind, from_agent, title, tags, files: mail::Files { files, ttl_hours }, ..
     } = args;
     super::warn_of_unknown(app, from_agent.as_ref());
-    if ttl_hours == Some(0.0) && !files.is_empty() {
-        note(
-            "warning: with --ttl-hours 0 the files expire as they are delivered, before anyone can fetch them",
-        );
-    }
+
     let payload = args.payload.map(|payload| read_json(app, "--payload", &payload)).transpose()?;
     let key = args
         .request_key

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use indicatif::HumanBytes;
-use tailpost_config::{Dest, text};
+use tailpost_config::{Config, Dest, text};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::doctor::{Finding, Severity};
 use tailpost_daemon::ops::service::Manager;
@@ -60,11 +60,14 @@ pub fn service(app: &App, args: &Service, out: &mut Printer) -> Result<()> {
 }
 
 pub async fn status(app: &App, out: &mut Printer) -> Result<()> {
-    out.result(&app.status().await?, describe);
+    out.result(&app.status().await?, |out, status| describe(out, status, &app.config()));
     Ok(())
 }
 
-fn describe(out: &mut Printer, status: &Status) {
+/// Senders choose the names of unknown agents, and can make any number of them.
+const MOST_UNKNOWN: usize = 10;
+
+fn describe(out: &mut Printer, status: &Status, config: &Config) {
     match &status.daemon {
         None => out.field("daemon", "not running; start it with `tailpost service install --apply`"),
         Some(daemon) => {
@@ -81,7 +84,11 @@ fn describe(out: &mut Printer, status: &Status) {
         .config_error
         .iter()
         .for_each(|error| out.field("config", format_args!("the last good config is in force: {error}")));
-    for counts in status.pending.chunk_by(|a, b| a.agent == b.agent) {
+    let (known, unknown): (Vec<_>, Vec<_>) = status
+        .pending
+        .chunk_by(|a, b| a.agent == b.agent)
+        .partition(|counts| counts[0].agent.as_ref().is_none_or(|agent| config.knows(agent)));
+    for counts in known.iter().chain(unknown.iter().take(MOST_UNKNOWN)) {
         let agent = counts[0].agent.as_ref().map_or("(no agent)".into(), |agent| format!("@{agent}"));
         out.field(
             "pending",
@@ -90,6 +97,16 @@ fn describe(out: &mut Printer, status: &Status) {
                 text::list(counts.iter().map(|it| format!("{} {}", it.count, it.state)))
             ),
         );
+    }
+    if let Some(rest) = unknown.get(MOST_UNKNOWN..).filter(|rest| !rest.is_empty()) {
+        let count: u64 = rest.iter().copied().flatten().map(|it| it.count).sum();
+        out.field(
+            "pending",
+            format_args!("{count} for {} more that are no agents here", text::count(rest.len(), "name")),
+        );
+    }
+    for sender in &status.at_limit {
+        out.field("at limit", format_args!("{}: {}", sender.sender, sender.reason));
     }
     for line in &status.outbox {
         out.field("outbox", format_args!("{}: {} queued", line.to, line.queued));
@@ -111,6 +128,7 @@ fn describe(out: &mut Printer, status: &Status) {
         ("wakes", census.wakes_failed, "failed; they are marked ! in `tailpost inbox --pending`"),
         ("wakes", census.wakes_held_back, "held back by quiet hours or the rate limit"),
         ("outbox", census.undelivered, "refused or expired; see `tailpost outbox`"),
+        ("set aside", census.set_aside, "cannot be read or advanced; see `tailpost doctor`"),
         ("events", census.events_waiting, "quarantined or failed; see `tailpost events`"),
     ] {
         (count > 0).then(|| out.field(label, format_args!("{count} {what}")));

@@ -33,7 +33,7 @@ pub async fn claim(app: &App, args: work::Claim, out: &mut Printer) -> Result<()
         claimed.lease_until.iter().for_each(|until| {
             out.field("lease", format_args!("until {}, attempt {}", local(*until), claimed.attempt))
         });
-        super::inbox::describe(out, &claim.message);
+        super::inbox::describe(app, out, &claim.message);
     });
     Ok(())
 }

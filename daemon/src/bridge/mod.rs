@@ -11,6 +11,7 @@ use std::time::Duration;
 
 pub use status::{BridgeStatus, Evidence};
 use tailpost_config::{Adapter, Time};
+use tailpost_mailbox::aside::Kind;
 use tailpost_mailbox::inbox::Message;
 use tailpost_mailbox::{MessageId, Result};
 use tokio::io::AsyncReadExt;
@@ -95,7 +96,14 @@ pub(crate) async fn reconcile(app: App) -> Result<()> {
             }
             continue;
         };
-        let (config, message) = (app.config(), app.read(|db| db.message_at(seq))?);
+        let (config, message) =
+            match app.read(|db| db.message_at(seq)).and_then(|it| it.require_whole().map(|()| it)) {
+                Err(error) if error.is_isolated() => {
+                    app.change(move |tx, _, now| tx.put_aside(Kind::Message, seq, &error, now)).await?;
+                    continue;
+                }
+                read => (app.config(), read?),
+            };
         let seen = match config.adapter_for(message.to.agent.as_ref()) {
             Some(Adapter::Codex(bridge)) => codex::has_marker(&app, bridge, message.id()).await,
             Some(Adapter::Claude(bridge)) => claude::has_session(&app, bridge, message.id()).await,

@@ -1,26 +1,28 @@
-//! Sending one line from its head, one request at a time, until it is empty or something fails.
+//! Sending one line from its head, until it is empty or all that is left must wait.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tailpost_mailbox::home::Lock;
-use tailpost_mailbox::outbox::{Addressing, Line, LineId, Target, Verdict};
+use tailpost_mailbox::outbox::{Addressing, Line, LineId, Parcel, Pick, Target, Verdict};
 use tailpost_mailbox::{Code, Result};
+use tokio::task::JoinSet;
 
 use super::exchange::{Reply, exchange};
+use super::round::{Round, SLOW};
 use crate::link::{Failure, Link};
+use crate::serve::joined;
 use crate::{App, Info};
 
-/// The one sender of a line, in whichever process.
+/// The sender of a line. Its caller holds the line's lock.
 pub(crate) struct Courier {
     app: App,
     line: LineId,
     name: String,
     pub link: Link,
-    /// What the peer's `/info` listed. It is read again after any failure.
-    capabilities: Option<Vec<String>>,
-    _only_one: Lock,
+    /// The peer's `/info`. It is read again after any failure.
+    info: Option<Info>,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) enum Pass {
     Emptied,
     /// `reached` is whether the peer itself answered.
@@ -30,25 +32,31 @@ pub(crate) enum Pass {
     },
 }
 
+/// A request that has been answered, or has failed, and has been recorded.
+struct Trip {
+    link: Link,
+    parcels: Vec<Parcel>,
+    reply: Reply,
+}
+
+type Dialled = Result<Option<Result<Addressing, Failure>>>;
+
 impl Courier {
-    /// `None` while another courier has the line.
-    pub fn take(app: &App, line: &Line) -> Result<Option<Self>> {
+    pub fn new(app: &App, line: &Line) -> Result<Self> {
         let Target::Node(node) = &line.route.target else {
             return Err(Code::Storage.because("mail for this machine is queued, which cannot be"));
         };
-        Ok(app.home.try_lock(&line.id.lock_name())?.map(|lock| Self {
-            app: app.clone(),
-            line: line.id,
-            name: line.name.clone(),
-            link: Link::new(app, node, line.route.port),
-            capabilities: None,
-            _only_one: lock,
-        }))
+        let link = Link::new(app, node, line.route.port);
+        Ok(Self { app: app.clone(), line: line.id, name: line.name.clone(), link, info: None })
     }
 
     /// Connects, if there is anything to send. Safe to drop.
-    pub async fn dial(&mut self) -> Result<Option<Result<Addressing, Failure>>> {
-        if !self.app.read(|db| db.has_queued(self.line, i64::MAX))? {
+    pub async fn dial(&mut self) -> Dialled {
+        self.dial_for(&Pick::default()).await
+    }
+
+    async fn dial_for(&mut self, pick: &Pick) -> Dialled {
+        if !self.app.read(|db| db.has_queued(self.line, &pick.except))? {
             return Ok(None);
         }
         Ok(Some(self.link.connect().await))
@@ -60,44 +68,79 @@ impl Courier {
         self.drain_after(dialled).await
     }
 
-    pub async fn drain_after(
-        &mut self,
-        mut dialled: Result<Option<Result<Addressing, Failure>>>,
-    ) -> Result<Pass> {
-        while let Some(ends) = dialled? {
-            if let Some(failed) = self.send_head(ends).await? {
-                self.capabilities = None;
-                return Ok(failed);
+    pub async fn drain_after(&mut self, dialled: Dialled) -> Result<Pass> {
+        let (mut round, mut trips, line) = (Round::default(), JoinSet::new(), self.line);
+        let mut next = dialled?.map(|ends| (ends, Pick::default()));
+        loop {
+            if let Some((ends, pick)) = next {
+                match self.introduce(ends).await {
+                    Ok(ends) => {
+                        let parcels = self
+                            .app
+                            .change(move |tx, _, now| tx.take_parcels(line, &ends, &pick, now))
+                            .await?;
+                        if !parcels.is_empty() {
+                            round.handle_departure(&parcels, Instant::now());
+                            trips.spawn(self.travel(parcels));
+                        }
+                    }
+                    Err((error, failed)) if trips.is_empty() => {
+                        tracing::debug!(peer = self.name, error, "not reached");
+                        self.app.change(move |tx, _, now| tx.unreached(line, &error, now)).await?;
+                        return Ok(self.after(failed));
+                    }
+                    Err(_) => {}
+                }
             }
-            dialled = self.dial().await;
+            match tokio::time::timeout(SLOW, trips.join_next()).await {
+                Ok(Some(trip)) => {
+                    let Trip { link, parcels, reply } = joined(trip)??;
+                    round.handle_reply(&parcels, &reply, Instant::now());
+                    self.link = link;
+                    self.info.take_if(|_| reply.verdicts.iter().any(|verdict| verdict.setback().is_some()));
+                }
+                Ok(None) => break,
+                Err(_) => {}
+            }
+            next = match round.poll_pick(Instant::now()) {
+                Some(pick) => self.dial_for(&pick).await?.map(|ends| (ends, pick)),
+                None => None,
+            };
         }
-        if !self.link.is_open() {
-            self.capabilities = None;
+        match round.failure {
+            Some((error, failed)) if self.app.read(|db| db.has_queued(line, &[]))? => {
+                self.app.change(move |tx, _, now| tx.set_line_error(line, Some(&error), now)).await?;
+                Ok(self.after(failed))
+            }
+            _ => Ok(self.after(Pass::Emptied)),
         }
-        Ok(Pass::Emptied)
     }
 
-    async fn send_head(&mut self, ends: Result<Addressing, Failure>) -> Result<Option<Pass>> {
-        let line = self.line;
-        let ends = match self.introduce(ends).await {
-            Ok(ends) => ends,
-            Err((error, failed)) => {
-                tracing::debug!(peer = self.name, error, "not reached");
-                self.app.change(move |tx, _, now| tx.unreached(line, &error, now)).await?;
-                return Ok(Some(failed));
+    /// A line that waits holds no connection, and may find another program at the end of its next.
+    fn after(&mut self, pass: Pass) -> Pass {
+        if matches!(pass, Pass::Failed { .. }) || !self.link.is_open() {
+            self.link.close();
+            self.info = None;
+        }
+        pass
+    }
+
+    /// Carries parcels over the open connection, which goes with them.
+    fn travel(&mut self, mut parcels: Vec<Parcel>) -> impl Future<Output = Result<Trip>> + use<> {
+        let (app, line, name, mut link) = (self.app.clone(), self.line, self.name.clone(), self.link.take());
+        async move {
+            let reply = exchange(&app, &mut link, &parcels).await;
+            for (parcel, _) in
+                parcels.iter().zip(&reply.verdicts).filter(|(_, v)| matches!(v, Verdict::Refused(_)))
+            {
+                tracing::warn!(peer = name, id = %parcel.id, "refused");
             }
-        };
-        let parcels = self.app.change(move |tx, _, now| tx.take_parcels(line, &ends, now)).await?;
-        if parcels.is_empty() {
-            return Ok(None);
+            // Their texts have been sent, and may be megabytes.
+            parcels.iter_mut().for_each(|parcel| parcel.json = String::new());
+            let (settled, verdicts) = (parcels.clone(), reply.verdicts.clone());
+            app.record(move |tx, _, now| tx.settle(line, &settled, &verdicts, now)).await?;
+            Ok(Trip { link, parcels, reply })
         }
-        let Reply { verdicts, reached, asked_for } = exchange(&self.app, &mut self.link, &parcels).await;
-        let set_back = verdicts.iter().any(|verdict| verdict.setback().is_some());
-        for (parcel, _) in parcels.iter().zip(&verdicts).filter(|(_, v)| matches!(v, Verdict::Refused(_))) {
-            tracing::warn!(peer = self.name, id = %parcel.id, "refused");
-        }
-        self.app.change(move |tx, _, now| tx.settle(line, &parcels, &verdicts, now)).await?;
-        Ok(set_back.then_some(Pass::Failed { reached, asked_for }))
     }
 
     /// Adds what the peer understands to its addressing, and leaves a connection open.
@@ -105,26 +148,27 @@ impl Courier {
         let unreached =
             |failure: Failure| (failure.to_string(), Pass::Failed { reached: false, asked_for: None });
         let mut ends = ends.map_err(unreached)?;
-        if let Some(known) = &self.capabilities {
-            ends.capabilities.clone_from(known);
-            return Ok(ends);
+        if self.info.is_none() {
+            let answer = self.link.get("/info").await.map_err(unreached)?;
+            match answer.status {
+                200 | 404 => self.info = Some(answer.json().unwrap_or_default()),
+                status => match Verdict::of_failure(status, answer.complaint()) {
+                    Verdict::Refused(error) => ends.refusal = Some(error),
+                    _ => {
+                        return Err((
+                            answer.complaint(),
+                            Pass::Failed { reached: true, asked_for: answer.retry_after },
+                        ));
+                    }
+                },
+            }
+            // A peer that closes after each answer must be reached again before anything counts as sent.
+            self.link.connect().await.map_err(unreached)?;
         }
-        let answer = self.link.get("/info").await.map_err(unreached)?;
-        match answer.status {
-            200 | 404 => ends.capabilities = answer.json::<Info>().unwrap_or_default().capabilities,
-            status => match Verdict::of_failure(status, answer.complaint()) {
-                Verdict::Refused(error) => ends.refusal = Some(error),
-                _ => {
-                    return Err((
-                        answer.complaint(),
-                        Pass::Failed { reached: true, asked_for: answer.retry_after },
-                    ));
-                }
-            },
+        if let Some(info) = &self.info {
+            ends.capabilities.clone_from(&info.capabilities);
+            ends.default_agent = info.agents.iter().find(|it| it.default).map(|it| it.agent.to_string());
         }
-        self.capabilities = ends.refusal.is_none().then(|| ends.capabilities.clone());
-        // A peer that closes after each answer must be reached again before anything counts as sent.
-        self.link.connect().await.map_err(unreached)?;
         Ok(ends)
     }
 }

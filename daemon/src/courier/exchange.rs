@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::Deserialize;
+use tailpost_config::text;
 use tailpost_mailbox::intake::WakeReport;
 use tailpost_mailbox::outbox::{Parcel, Verdict};
 
@@ -12,7 +13,16 @@ pub(super) struct Reply {
     /// One for each parcel.
     pub verdicts: Vec<Verdict>,
     pub reached: bool,
+    /// The peer has judged each parcel by itself, so a setback says nothing of the other mail in the line.
+    pub is_particular: bool,
     pub asked_for: Option<Duration>,
+}
+
+impl Reply {
+    /// The same verdict for all, with no word from the peer.
+    pub fn unanswered(verdict: Verdict, parcels: usize) -> Self {
+        Self { verdicts: vec![verdict; parcels], reached: false, is_particular: false, asked_for: None }
+    }
 }
 
 /// The answer to `/msg`, or one result of `/v1/batch`.
@@ -35,21 +45,28 @@ pub(super) async fn exchange(app: &crate::App, link: &mut Link, parcels: &[Parce
     {
         return stopped;
     }
+    // A dial can take long, and what was cancelled meanwhile must not go out at the end of it.
+    if !link.is_open() {
+        return Reply::unanswered(
+            Verdict::Later("the connection closed before anything was sent".into()),
+            parcels.len(),
+        );
+    }
+    let repeats = parcels.iter().rposition(|parcel| parcel.doubtful).map_or(0, |last| last + 1);
     let answer = if let [only] = parcels {
-        link.post("/msg", "application/json", only.json.clone()).await
+        link.post("/msg", "application/json", only.json.clone(), repeats).await
     } else {
         let lines = parcels.iter().flat_map(|parcel| [parcel.json.as_str(), "\n"]).collect();
-        link.post("/v1/batch", "application/x-ndjson", lines).await
+        link.post("/v1/batch", "application/x-ndjson", lines, repeats).await
     };
     match answer {
-        Ok(answer) => {
-            Reply { verdicts: read(&answer, parcels), reached: true, asked_for: answer.retry_after }
-        }
-        Err(failure) => Reply {
-            verdicts: vec![Verdict::Unknown(failure.to_string()); parcels.len()],
-            reached: false,
-            asked_for: None,
+        Ok(answer) => Reply {
+            verdicts: read(&answer, parcels),
+            reached: true,
+            is_particular: if parcels.len() == 1 { answer.status != 503 } else { answer.status == 200 },
+            asked_for: answer.retry_after,
         },
+        Err(failure) => Reply::unanswered(Verdict::Unknown(failure.to_string()), parcels.len()),
     }
 }
 
@@ -74,7 +91,14 @@ fn read(answer: &Answer, parcels: &[Parcel]) -> Vec<Verdict> {
 /// A 2xx proves nothing unless it names the message: any web server might be on that port.
 fn judge(parcel: &Parcel, status: u16, receipt: Receipt) -> Verdict {
     match status {
-        200 | 202 if receipt.id.as_deref() == Some(parcel.id.as_str()) => Verdict::Delivered(receipt.wake),
+        200 | 202 if receipt.id.as_deref() == Some(parcel.id.as_str()) => {
+            // It is stored, and the peer may have made it any length.
+            let short = |wake: WakeReport| WakeReport {
+                reason: text::prefix(&wake.reason, 400).to_owned().into(),
+                ..wake
+            };
+            Verdict::Delivered(receipt.wake.map(short))
+        }
         200..=299 => not_a_receipt(),
         _ => Verdict::of_failure(status, complaint(status, receipt.error.as_deref())),
     }

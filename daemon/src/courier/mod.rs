@@ -2,6 +2,7 @@
 
 mod attempt;
 mod exchange;
+mod round;
 mod upload;
 
 use std::collections::HashMap;
@@ -10,8 +11,9 @@ use std::time::Duration;
 
 use tailpost_config::{NodeId, Time};
 use tailpost_mailbox::Result;
-use tailpost_mailbox::outbox::{Line, LineId, backoff};
-use tokio::sync::{Notify, broadcast};
+use tailpost_mailbox::home::Lock;
+use tailpost_mailbox::outbox::{Line, LineId, Target, backoff};
+use tokio::sync::{Notify, Semaphore, broadcast};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -26,10 +28,16 @@ const BREATH: Duration = Duration::from_millis(50);
 /// A node shows as online just before it can answer. A WireGuard handshake lost then costs 5 s.
 const SETTLING: Duration = Duration::from_millis(400);
 
+/// How long the daemon waits for a command to let go of a line.
+const HANDOVER: Duration = Duration::from_secs(2);
+/// How many of one peer's reply ports are tried at once.
+const PORTS_AT_ONCE: usize = 8;
+
 /// The daemon's task: starts couriers, passes kicks on, and expires what has waited too long.
 pub(crate) async fn dispatch(app: App) -> Result<()> {
     let mut couriers = JoinSet::new();
     let mut working: HashMap<LineId, (i64, Arc<Notify>)> = HashMap::new();
+    let mut turns: HashMap<Target, Arc<Semaphore>> = HashMap::new();
     loop {
         let (lines, expiry) = app.read(|db| Ok((db.busy_lines()?, db.next_expiry()?)))?;
         if expiry.is_some_and(|at| at <= Time::now()) {
@@ -39,7 +47,13 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
         for line in lines {
             let (kicks, kick) = working.entry(line.id).or_insert_with(|| {
                 let kick = Arc::new(Notify::new());
-                couriers.spawn(carry(app.clone(), line.clone(), kick.clone()));
+                let turns = line.is_for_responses.then(|| {
+                    turns
+                        .entry(line.route.target.clone())
+                        .or_insert_with(|| Arc::new(Semaphore::new(PORTS_AT_ONCE)))
+                        .clone()
+                });
+                couriers.spawn(carry_apart(app.clone(), line.clone(), kick.clone(), turns));
                 (line.kicks, kick)
             });
             if std::mem::replace(kicks, line.kicks) != line.kicks {
@@ -51,26 +65,50 @@ pub(crate) async fn dispatch(app: App) -> Result<()> {
         tokio::select! {
             () = app.signals.outbox.notified() => {}
             () = crate::serve::sleep_until(expiry) => {}
-            Some(ended) = couriers.join_next() => drop(working.remove(&crate::serve::joined(ended)??)),
+            Some(ended) = couriers.join_next() => drop(working.remove(&crate::serve::joined(ended)?)),
         }
     }
 }
 
-/// Works one line until it has been empty for a while.
-async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
-    if let tailpost_mailbox::outbox::Target::Source(name) = &line.route.target {
-        return crate::ingest::chat::carry(&app, &line, name, &kick).await;
+/// Whatever goes wrong with one line, the others go on.
+async fn carry_apart(app: App, line: Line, kick: Arc<Notify>, turns: Option<Arc<Semaphore>>) -> LineId {
+    let carried = match &line.route.target {
+        Target::Source(name) => crate::ingest::chat::carry(&app, &line, name, &kick).await,
+        _ => carry(&app, &line, &kick, turns.as_deref()).await,
+    };
+    if let Err(error) = carried {
+        tracing::warn!(peer = line.name, %error, "a courier failed");
+        sleep(Duration::from_secs(1)).await;
     }
-    let mut courier = loop {
-        match Courier::take(&app, &line)? {
-            Some(courier) => break courier,
-            None => sleep(BREATH).await,
+    line.id
+}
+
+/// Takes a line from the command that has it. One that does not let go may have been stopped, and then the
+/// daemon goes on without the lock: what both send is a repeat.
+pub(crate) async fn take_over(app: &App, line: LineId) -> Option<Lock> {
+    let wait = async {
+        loop {
+            match app.home.try_lock(&line.lock_name()).ok()? {
+                Some(lock) => return Some(lock),
+                None => sleep(BREATH).await,
+            }
         }
     };
+    timeout(HANDOVER, wait).await.ok().flatten()
+}
+
+/// Works one line until it has been empty for a while.
+async fn carry(app: &App, line: &Line, kick: &Notify, turns: Option<&Semaphore>) -> Result<()> {
+    let mut courier = Courier::new(app, line)?;
     let mut returned = News::of(courier.link.node(), &app.signals.returned);
     let mut called = News::of(courier.link.node(), &app.signals.called);
     let mut failures = 0;
     loop {
+        let turn = match turns {
+            Some(turns) => turns.acquire().await.ok(),
+            None => None,
+        };
+        let lock = take_over(app, line.id).await;
         let mut is_back = false;
         let pass = tokio::select! {
             biased;
@@ -78,6 +116,7 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
             () = async { returned.next().await; is_back = true; sleep(SETTLING).await } => None,
             pass = attempt(&mut courier, &mut called) => Some(pass?),
         };
+        drop((turn, lock));
         if is_back {
             courier.link.close();
             failures = 0;
@@ -87,7 +126,7 @@ async fn carry(app: App, line: Line, kick: Arc<Notify>) -> Result<LineId> {
             Pass::Emptied => {
                 failures = 0;
                 if timeout(LINGER, kick.notified()).await.is_err() {
-                    return Ok(line.id);
+                    return Ok(());
                 }
             }
             Pass::Failed { .. } if is_back => sleep(SETTLING).await,

@@ -8,6 +8,7 @@ use axum::body::Body;
 use axum::http::{Request, header};
 use futures_util::StreamExt;
 use serde::Deserialize;
+use tailpost_mailbox::Error;
 use tailpost_mailbox::envelope::Upload;
 use tailpost_mailbox::outbox::{Parcel, Verdict};
 
@@ -30,7 +31,7 @@ struct Reserved {
 /// Nothing runs before the commit, so no failure here leaves any doubt.
 fn stopped(verdict: Verdict, reached: bool) -> Reply {
     let verdict = if let Verdict::Unknown(error) = verdict { Verdict::Later(error) } else { verdict };
-    Reply { verdicts: vec![verdict], reached, asked_for: None }
+    Reply { reached, is_particular: reached, ..Reply::unanswered(verdict, 1) }
 }
 
 fn succeeded(answer: Result<Answer, Failure>) -> Result<Answer, Reply> {
@@ -41,14 +42,38 @@ fn succeeded(answer: Result<Answer, Failure>) -> Result<Answer, Reply> {
     }
 }
 
+/// Brings a pull request to the point of its commit, unless it is cancelled or expires on the way.
 pub(super) async fn stage(
     app: &App,
     link: &mut Link,
     parcel: &Parcel,
     uploads: &[Upload],
 ) -> Result<(), Reply> {
+    let not_sent = |why: String| stopped(Verdict::Later(why), true);
+    let withdrawn = || not_sent("it left the queue before it was committed".into());
+    let has_left = app.until(|db| Ok((!db.is_queued(&parcel.id)?).then_some(())));
+    tokio::select! {
+        uploaded = upload_all(app, link, parcel, uploads) => uploaded?,
+        left = has_left => {
+            link.close();
+            return Err(left.map_or_else(|error| not_sent(error.to_string()), |()| withdrawn()));
+        }
+    }
+    link.connect().await.map_err(|failure| stopped(Verdict::Later(failure.to_string()), false))?;
+    let id = parcel.id.clone();
+    match app.change(move |tx, _, now| tx.release_parcel(&id, now)).await {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(withdrawn()),
+        Err(error) => Err(not_sent(error.to_string())),
+    }
+}
+
+async fn upload_all(app: &App, link: &mut Link, parcel: &Parcel, uploads: &[Upload]) -> Result<(), Reply> {
     let no_receipt = || stopped(Verdict::Later("the answer was not a receipt for this request".into()), true);
-    let answer = succeeded(link.post("/requests/prepare", "application/json", parcel.json.clone()).await)?;
+    let answer = succeeded(
+        link.post("/requests/prepare", "application/json", parcel.json.clone(), usize::from(parcel.doubtful))
+            .await,
+    )?;
     let reserved = answer
         .json::<Reserved>()
         .filter(|reserved| reserved.id == parcel.id.as_str())
@@ -57,10 +82,13 @@ pub(super) async fn stage(
         |(_, upload): &(usize, &Upload)| !reserved.committed && !reserved.uploaded.contains(&upload.token);
     for (index, upload) in uploads.iter().enumerate().filter(is_missing) {
         let lost = || stopped(Verdict::Refused(format!("the snapshot of {} is gone", upload.name)), true);
-        let offer = app.read(|db| db.offer_of(&parcel.id)).ok().flatten().ok_or_else(lost)?;
+        let unread = |error: Error| {
+            if error.may_pass() { stopped(Verdict::Later(error.to_string()), true) } else { lost() }
+        };
+        let offer = app.read(|db| db.offer_of(&parcel.id)).map_err(unread)?.ok_or_else(lost)?;
         let chunks = read_from(&snapshot_file(&app.home, &offer.snapshot, index), 0..upload.size)
             .await
-            .map_err(|_| lost())?;
+            .map_err(|error| unread(error.into()))?;
         let moved = Arc::new(AtomicBool::new(true));
         let watched = moved.clone();
         let body = Body::from_stream(chunks.inspect(move |_| watched.store(true, Ordering::Relaxed)));

@@ -1,7 +1,7 @@
 //! Bringing a message's files into its folder.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::http::{Request, header};
@@ -11,13 +11,16 @@ use tailpost_config::{DEFAULT_PORT, NodeId};
 use tailpost_mailbox::files::Attachment;
 use tailpost_mailbox::home::{Lock, make_dir, private};
 use tailpost_mailbox::inbox::Message;
-use tailpost_mailbox::{Code, Error, Result};
+use tailpost_mailbox::{Cause, Code, Error, Result};
 use url::Url;
 
-use super::partial::{STALL, digest};
-use super::{Partial, blocking, hex, read_from, snapshot_file, sync_folder, upload_file};
+use super::partial::{STALL, digest, time_for};
+use super::{Partial, Room, blocking, hex, read_from, snapshot_file, sync_folder, upload_file};
 use crate::App;
-use crate::link::Link;
+use crate::link::{CONFIRM_HEADER, Link};
+
+/// How long the sender gets to take note that its files have arrived.
+const CONFIRM: Duration = Duration::from_secs(2);
 
 /// A file that is in place and verified.
 #[derive(Clone, Debug, Serialize)]
@@ -30,10 +33,17 @@ pub struct Fetched {
 
 type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 
+/// Whether someone here wants the files, or the daemon takes them in case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Asked {
+    Yes,
+    No,
+}
+
 impl App {
     /// Brings or checks all of a message's files. `progress` is told how many bytes are done.
     pub async fn fetch(&self, message: &Message, progress: Progress<'_>) -> Result<Vec<Fetched>> {
-        self.fetch_some(message, |_| true, progress).await
+        self.fetch_some(message, Asked::Yes, |_| true, progress).await
     }
 
     /// What the daemon takes unasked: files that fit the budget, from a port where a daemon is expected.
@@ -42,18 +52,20 @@ impl App {
         // Unasked files must not be what fills the disk and stops the mail.
         let spare = self.home.free_bytes()?.saturating_sub(config.min_free_bytes.saturating_mul(2));
         let mut budget = config.prefetch_bytes.min(spare);
+        let expected = [Some(DEFAULT_PORT), Some(config.port.get()), message.reply_port];
         let wanted = |file: &Attachment| match file.url.as_ref().filter(|_| message.sender.peer().is_some()) {
-            Some(url) if ![DEFAULT_PORT, config.port.get()].contains(&port_of(url)) => false,
+            Some(url) if !expected.contains(&Some(port_of(url))) => false,
             Some(_) => budget.checked_sub(file.size).map(|left| budget = left).is_some(),
             None => true,
         };
-        self.fetch_some(message, wanted, &|_| {}).await
+        self.fetch_some(message, Asked::No, wanted, &|_| {}).await
     }
 
     /// One file's failure does not keep the others from coming.
     async fn fetch_some(
         &self,
         message: &Message,
+        asked: Asked,
         mut wanted: impl FnMut(&Attachment) -> bool,
         progress: Progress<'_>,
     ) -> Result<Vec<Fetched>> {
@@ -61,12 +73,22 @@ impl App {
         if files.is_empty() {
             return Ok(Vec::new());
         }
-        let mut fetcher = Fetcher::start(self, message).await?;
+        let wanted: Vec<_> = files.iter().enumerate().filter(|(_, file)| wanted(file)).collect();
+        if wanted.is_empty() {
+            return self.note_fetched(message, false).await.map(|()| Vec::new());
+        }
+        if message.sender.peer().is_some() && !message.envelope.is_pull() && !message.files_fetched {
+            let (seq, bytes) =
+                (message.seq, wanted.iter().map(|(_, file)| file.size).fold(0, u64::saturating_add));
+            let amount = (wanted.len(), bytes);
+            self.change(move |tx, config, now| {
+                tx.reserve_files(config, seq, amount, asked == Asked::Yes, now)
+            })
+            .await?;
+        }
+        let mut fetcher = Fetcher::start(self, message, asked).await?;
         let (mut fetched, mut failure, mut done) = (Vec::new(), None, 0);
-        for (index, file) in files.iter().enumerate() {
-            if !wanted(file) {
-                continue;
-            }
+        for (index, file) in wanted {
             match fetcher.bring(index, file, &|bytes| progress(done + bytes)).await {
                 Ok(path) => fetched.push(Fetched {
                     name: file.name.clone(),
@@ -79,7 +101,7 @@ impl App {
                         .hint
                         .clone()
                         .unwrap_or_else(|| format!("`tailpost fetch {}` tries again", message.id()));
-                    let named = error.code.because(format!("{}: {error}", file.name)).hint(hint);
+                    let named = error.clone().reworded(format!("{}: {error}", file.name)).hint(hint);
                     if failure.get_or_insert(named).code == Code::Unreachable {
                         break;
                     }
@@ -92,9 +114,16 @@ impl App {
         if let Some(failure) = failure {
             return Err(failure.details(serde_json::json!({"fetched": fetched})));
         }
-        let (message, all) = (message.clone(), fetched.len() == files.len());
-        self.change(move |tx, _, now| tx.fetched(&message, all, now)).await?;
+        self.note_fetched(message, fetched.len() == files.len()).await?;
+        if fetched.len() == files.len() {
+            fetcher.confirm().await;
+        }
         Ok(fetched)
+    }
+
+    async fn note_fetched(&self, message: &Message, all: bool) -> Result<()> {
+        let message = message.clone();
+        self.change(move |tx, _, now| tx.fetched(&message, all, now)).await
     }
 }
 
@@ -118,29 +147,59 @@ fn is_there(path: &Path, is_right_kind: fn(&std::fs::Metadata) -> bool) -> Resul
     }
 }
 
+/// Waits for another fetcher for as long as it is getting somewhere. The daemon only comes back later.
+async fn wait_for_turn(folder: &Path, asked: Asked) -> Result<Lock> {
+    let patience = if asked == Asked::Yes { 2 * STALL } else { Duration::ZERO };
+    let (mut since, mut bytes) = (Instant::now(), 0);
+    loop {
+        if let Some(lock) = Lock::try_on(private().open(folder.join("lock"))?)? {
+            return Ok(lock);
+        }
+        if since.elapsed() >= patience {
+            let before = std::mem::replace(&mut bytes, super::size_of_all(folder)?);
+            if bytes == before || asked == Asked::No {
+                return Err(Cause::Busy
+                    .because("another process is fetching its files")
+                    .hint("if that has been stopped, let it go on (`fg`) or end it"));
+            }
+            since = Instant::now();
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
 /// The one fetcher of a message, in whichever process.
 struct Fetcher<'a> {
     app: &'a App,
     message: &'a Message,
     folder: PathBuf,
     link: Option<(u16, Link)>,
+    room: Room,
+    /// Where the sender wants to be told that all the files are here.
+    confirm_at: Option<String>,
     _only_one: Lock,
 }
 
 impl<'a> Fetcher<'a> {
-    async fn start(app: &'a App, message: &'a Message) -> Result<Self> {
+    async fn start(app: &'a App, message: &'a Message, asked: Asked) -> Result<Self> {
         let folder = app.home.message_dir(message.id());
         for folder in [&folder, &folder.join("files")] {
             is_there(folder, std::fs::Metadata::is_dir)?;
             make_dir(folder)?;
         }
-        let path = folder.join("lock");
-        is_there(&path, std::fs::Metadata::is_file)?;
-        loop {
-            match Lock::try_on(private().open(&path)?)? {
-                Some(lock) => return Ok(Self { app, message, folder, link: None, _only_one: lock }),
-                None => tokio::time::sleep(Duration::from_millis(5)).await,
-            }
+        is_there(&folder.join("lock"), std::fs::Metadata::is_file)?;
+        let lock = wait_for_turn(&folder, asked).await?;
+        // Unasked files must not be what fills the disk and stops the mail.
+        let reserve = app.config().min_free_bytes.saturating_mul(if asked == Asked::Yes { 1 } else { 2 });
+        let room = Room { home: app.home.clone(), reserve };
+        Ok(Self { app, message, folder, link: None, room, confirm_at: None, _only_one: lock })
+    }
+
+    /// If this is lost, the sender only keeps its copy for longer.
+    async fn confirm(&mut self) {
+        if let (Some(path), Some((_, link))) = (&self.confirm_at, &mut self.link) {
+            let _ =
+                tokio::time::timeout(CONFIRM, link.call(Request::delete(path), Body::empty(), CONFIRM)).await;
         }
     }
 
@@ -164,9 +223,9 @@ impl<'a> Fetcher<'a> {
                 .because("the uploaded copy is gone")
                 .hint("ask the sender for it again"));
         }
-        let mut partial = Partial::resume(source).await?;
+        let mut partial = Partial::resume(source, self.room.clone()).await?;
         if let Some(url) = &file.url {
-            home.check_space(file.size.saturating_sub(partial.size), self.app.config().min_free_bytes)?;
+            self.room.check(file.size.saturating_sub(partial.size))?;
             partial = match self.message.sender.peer() {
                 Some(peer) => self.download(&peer.id, url, file, partial, progress).await?,
                 None => self.copy_snapshot(index, file, partial, progress).await?,
@@ -214,6 +273,7 @@ impl<'a> Fetcher<'a> {
         let (_, link) =
             self.link.get_or_insert_with(|| (port_of(url), Link::new(self.app, node, port_of(url))));
         let (mut furthest, mut may_start_over) = (partial.size, true);
+        let (first, started) = (partial.size, Instant::now());
         while !partial.matches(file.size, &file.sha256) {
             if partial.size >= file.size {
                 partial.restart()?;
@@ -232,14 +292,19 @@ impl<'a> Fetcher<'a> {
                 206 => {}
                 200 => partial.restart()?,
                 404 => {
+                    let message = self.message.clone();
+                    self.app.write(move |tx| tx.files_withdrawn(&message)).await?;
                     return Err(Code::NotFound
-                        .because("the sender no longer offers it")
+                        .because("its offer has lapsed: the sender no longer offers it")
                         .hint("ask the sender for it again"));
                 }
                 status @ (408 | 429 | 500..) => {
                     return Err(Code::Unreachable.because(format!("the sender answered {status}")));
                 }
                 status => return Err(Code::Refused.because(format!("the sender answered {status}"))),
+            }
+            if response.headers().contains_key(CONFIRM_HEADER) {
+                self.confirm_at = url.path().rsplit_once('/').map(|(offer, _)| offer.into());
             }
             let resumed = partial.size > 0;
             let ended;
@@ -249,6 +314,12 @@ impl<'a> Fetcher<'a> {
                 Ok(()) if partial.matches(file.size, &file.sha256) => {}
                 // Go on for as long as each try gets further.
                 Err(cut) if cut.code == Code::Unreachable && partial.size <= furthest => return Err(cut),
+                Err(cut)
+                    if cut.code == Code::Unreachable
+                        && started.elapsed() > time_for(partial.size - first.min(partial.size)) =>
+                {
+                    return Err(cut);
+                }
                 Err(cut) if cut.code == Code::Unreachable => furthest = partial.size,
                 _ => {
                     partial.restart()?;

@@ -12,11 +12,11 @@ use bytes::Bytes;
 use data_encoding::HEXLOWER;
 pub use fetch::Fetched;
 use futures_util::Stream;
-pub(crate) use partial::Partial;
+pub(crate) use partial::{Partial, Room};
 pub(crate) use prefetch::prefetch;
 use sha2::{Digest, Sha256};
 pub(crate) use snapshot::Snapshot;
-pub(crate) use sweep::sweeper;
+pub(crate) use sweep::{remove, sweeper};
 use tailpost_mailbox::{Home, MessageId, Result};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
@@ -67,4 +67,14 @@ pub(crate) fn walk(path: &Path, visit: &mut impl FnMut(&Path, u64) -> Result<()>
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// The bytes of the files at or under a path.
+pub(crate) fn size_of_all(path: &Path) -> Result<u64> {
+    let mut bytes = 0;
+    walk(path, &mut |_, size| {
+        bytes += size;
+        Ok(())
+    })?;
+    Ok(bytes)
 }

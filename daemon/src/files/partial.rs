@@ -2,21 +2,43 @@
 
 use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fs_err::File;
 use futures_util::{Stream, StreamExt};
 use sha2::{Digest, Sha256};
 use tailpost_mailbox::home::private;
-use tailpost_mailbox::{Code, Result};
+use tailpost_mailbox::{Code, Home, Result};
 
 use super::{CHUNK, blocking, hex};
 
 /// How long a transfer may go without a byte.
 pub(crate) const STALL: Duration = Duration::from_secs(30);
 
+/// The slowest that a transfer may go, in bytes a second, beyond the time of one stall.
+const SLOWEST: u64 = 1 << 10;
+
+/// How long a transfer may have taken to bring so many bytes.
+pub(super) fn time_for(bytes: u64) -> Duration {
+    STALL + Duration::from_secs(bytes / SLOWEST)
+}
+
+/// The disk that a file arrives on, and how much of it must stay free.
+#[derive(Clone)]
+pub(crate) struct Room {
+    pub home: Home,
+    pub reserve: u64,
+}
+
+impl Room {
+    pub fn check(&self, adding: u64) -> Result<()> {
+        self.home.check_space(adding, self.reserve)
+    }
+}
+
 pub(crate) struct Partial {
+    room: Room,
     path: PathBuf,
     file: File,
     hasher: Sha256,
@@ -36,11 +58,11 @@ pub(super) fn digest(mut source: impl Read, mut copy: impl Write) -> std::io::Re
 
 impl Partial {
     /// Opens a file, and takes up whatever it already holds.
-    pub async fn resume(path: PathBuf) -> Result<Self> {
+    pub async fn resume(path: PathBuf, room: Room) -> Result<Self> {
         blocking(move || {
             let file = private().open(&path)?;
             let (size, hasher) = digest(&file, std::io::sink())?;
-            Ok(Self { path, file, hasher, size })
+            Ok(Self { room, path, file, hasher, size })
         })
         .await
     }
@@ -58,9 +80,11 @@ impl Partial {
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<(Self, Result<()>)> {
         let (sender, mut receiver) = tokio::sync::mpsc::channel::<Bytes>(8);
-        let mut size = self.size;
+        let (mut size, first, started) = (self.size, self.size, Instant::now());
         let write = blocking(move || {
             while let Some(chunk) = receiver.blocking_recv() {
+                // Others may have used the room that there was at the start.
+                self.room.check(chunk.len() as u64)?;
                 self.file.write_all(&chunk)?;
                 self.hasher.update(&chunk);
                 self.size += chunk.len() as u64;
@@ -76,6 +100,9 @@ impl Partial {
                 size += chunk.len() as u64;
                 if size > limit {
                     return Err(Code::BadFile.because("it is longer than its message says"));
+                }
+                if started.elapsed() > time_for(size - first) {
+                    return Err(cut("it is too slow"));
                 }
                 if sender.send(chunk).await.is_err() {
                     break;

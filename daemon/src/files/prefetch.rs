@@ -1,15 +1,19 @@
 //! Fetches files on arrival, so that the sender's laptop can close.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use tailpost_config::Time;
+use tailpost_mailbox::aside::Kind;
 use tailpost_mailbox::{Code, Result};
 use tokio::task::JoinSet;
 
 use crate::App;
 use crate::serve::{joined, sleep_until};
 
-const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 32;
+/// The longest that one sender has its place at a time. What has arrived by then is kept for the next try.
+const LONGEST_TURN: Duration = Duration::from_mins(10);
 
 /// The daemon's task. It takes one message at a time from each sender.
 pub(crate) async fn prefetch(app: App) -> Result<()> {
@@ -42,11 +46,20 @@ pub(crate) async fn prefetch(app: App) -> Result<()> {
 }
 
 async fn attempt(app: &App, seq: i64) -> Result<()> {
-    let message = app.read(|db| db.message_at(seq))?;
-    let Err(error) = app.fetch_unasked(&message).await else { return Ok(()) };
+    let message = match app.read(|db| db.message_at(seq)).and_then(|it| it.require_whole().map(|()| it)) {
+        Err(error) if error.is_isolated() => {
+            return app.change(move |tx, _, now| tx.put_aside(Kind::Message, seq, &error, now)).await;
+        }
+        read => read?,
+    };
+    let fetched = tokio::time::timeout(LONGEST_TURN, app.fetch_unasked(&message)).await;
+    let Err(error) = fetched.unwrap_or_else(|_| Err(Code::Unreachable.because("the transfer is slow")))
+    else {
+        return Ok(());
+    };
     // The error names a file, which is the sender's content and stays out of the log.
     tracing::info!(id = %message.id(), code = <&str>::from(error.code), "files not fetched");
-    let may_pass = matches!(error.code, Code::Unreachable | Code::DiskFull | Code::Storage);
-    app.change(move |tx, config, now| tx.prefetch_failed(config, &message, &error.message, may_pass, now))
+    let may_pass = matches!(error.code, Code::Unreachable | Code::DiskFull | Code::OverQuota | Code::Storage);
+    app.record(move |tx, config, now| tx.prefetch_failed(config, &message, &error.message, may_pass, now))
         .await
 }

@@ -29,15 +29,23 @@ impl App {
         if paths.is_empty() {
             return Ok(snapshot);
         }
-        let hours =
-            Some(ttl_hours.unwrap_or(config.outbox_ttl_hours)).filter(|hours| (0.0..=1e6).contains(hours));
-        let hours = hours.ok_or_else(|| Code::Usage.because("--ttl-hours must be between 0 and 1000000"))?;
-        let ttl = Duration::from_secs_f64(hours * 3600.0);
+        let (ttl, linger) = match (ttl_hours, config.offer_lifetimes()) {
+            (None, (longest, linger)) => (longest, Some(linger)),
+            (Some(hours), _) if hours > 0.0 && hours <= 1e6 => {
+                (Duration::from_secs_f64(hours * 3600.0).max(Duration::from_millis(1)), None)
+            }
+            _ => {
+                return Err(Code::Usage
+                    .because("--ttl-hours must be above 0, and at most 1000000")
+                    .hint("leave it out, and the files stay on offer until the addressee has them"));
+            }
+        };
         let attached = snapshot.attached.insert(Attached {
             snapshot: new_token(),
             token: new_token(),
             files: Vec::new(),
             ttl,
+            linger,
         });
         let (home, folder, paths) = (self.home.clone(), attached.snapshot.clone(), paths.to_vec());
         attached.files = blocking(move || copy_all(&home, &config, &folder, &paths)).await?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tailpost_config::{AgentName, Config};
-use tailpost_mailbox::outbox::{Addressing, Line, LineId, Verdict, backoff};
+use tailpost_mailbox::outbox::{Addressing, Line, LineId, Pick, Verdict, backoff};
 use tailpost_mailbox::{Code, Envelope, Result};
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -54,12 +54,12 @@ pub(crate) fn parts(config: &Config, name: &str, draft: &Draft) -> Result<Vec<St
     Ok(parts)
 }
 
-/// Sends a line until it is empty. If it must stop, gives the least time to wait.
+/// Sends a line until it is empty. If it must stop, gives the least time to wait. The caller holds its lock.
 pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<Duration>> {
-    let Some(_only_one) = app.home.try_lock(&line.lock_name())? else { return Ok(Some(Duration::ZERO)) };
     loop {
-        let parcels =
-            app.change(move |tx, _, now| tx.take_parcels(line, &Addressing::of_chat(), now)).await?;
+        let parcels = app
+            .change(move |tx, _, now| tx.take_parcels(line, &Addressing::of_chat(), &Pick::default(), now))
+            .await?;
         let Some(parcel) = parcels.first() else { return Ok(None) };
         let envelope: Envelope = serde_json::from_str(&parcel.json)?;
         let stranger = envelope
@@ -88,7 +88,11 @@ pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<
             Err(gone) => (Verdict::Refused(gone.to_string()), None),
         };
         let stops = verdict.setback().is_some();
-        app.record(move |tx, _, now| tx.settle(line, &parcels, std::slice::from_ref(&verdict), now)).await?;
+        app.record(move |tx, _, now| {
+            tx.settle(line, &parcels, std::slice::from_ref(&verdict), now)?;
+            tx.set_line_error(line, verdict.setback(), now)
+        })
+        .await?;
         if stops {
             return Ok(Some(wait.unwrap_or_default()));
         }
@@ -96,7 +100,8 @@ pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<
 }
 
 /// The daemon's courier for a chat's line.
-pub(crate) async fn carry(app: &App, line: &Line, name: &str, kick: &Notify) -> Result<LineId> {
+pub(crate) async fn carry(app: &App, line: &Line, name: &str, kick: &Notify) -> Result<()> {
+    let _only_one = crate::courier::take_over(app, line.id).await;
     let mut failures = 0;
     while let Some(wait) = drain(app, line.id, name).await? {
         failures += 1;
@@ -104,5 +109,5 @@ pub(crate) async fn carry(app: &App, line: &Line, name: &str, kick: &Notify) -> 
         sleep(wait).await;
         let _ = tokio::time::timeout(backoff(failures, None, rand::random()), kick.notified()).await;
     }
-    Ok(line.id)
+    Ok(())
 }

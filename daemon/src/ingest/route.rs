@@ -13,7 +13,7 @@ use tailpost_mailbox::envelope::Ext;
 use tailpost_mailbox::files::{Attached, new_token};
 use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
-use tailpost_mailbox::{Code, Envelope, Result};
+use tailpost_mailbox::{Code, Envelope, Error, Result};
 
 use crate::App;
 use crate::files::{Snapshot, blocking};
@@ -255,12 +255,16 @@ impl Switchboard {
 }
 
 impl App {
-    pub(crate) async fn store_decided(&self, mut all: Vec<Decided>) -> Result<()> {
+    /// Gives the rows of the events that could not be stored for now, each with the reason.
+    pub(crate) async fn store_decided(&self, mut all: Vec<Decided>) -> Result<Vec<(i64, Error)>> {
         let _kept_until_stored: Vec<_> = all.iter_mut().map(|decided| decided.snapshot.take()).collect();
         self.change(move |tx, config, now| {
-            all.iter().try_for_each(|it| {
-                tx.route_event(config, &it.stored, it.state, it.routing.clone(), it.letters.clone(), now)
-            })
+            let mut put_off = Vec::new();
+            for Decided { stored, state, routing, letters, .. } in &all {
+                let routed = tx.route_event(config, stored, (*state, routing), letters, now)?;
+                put_off.extend(routed.err().map(|error| (stored.seq, error)));
+            }
+            Ok(put_off)
         })
         .await
     }

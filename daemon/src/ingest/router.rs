@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tailpost_mailbox::Result;
+use tailpost_mailbox::aside::Kind;
 use tailpost_mailbox::ingest::Stored;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -32,7 +33,11 @@ async fn route_all(app: &App, mut board: Switchboard, events: Vec<(Stored, Strin
             }
         }
     }
-    app.store_decided(decided).await.map(|()| put_off)
+    for (seq, error) in app.store_decided(decided).await? {
+        tracing::warn!(%error, "not routed yet");
+        put_off.push(seq);
+    }
+    Ok(put_off)
 }
 
 /// Handoffs wait for Cairn, so they are routed beside the other events.
@@ -43,8 +48,16 @@ pub(crate) async fn router(app: App) -> Result<()> {
     loop {
         resting.retain(|_, since| since.elapsed() < REST);
         let busy: Vec<i64> = resting.keys().chain(&fetching).copied().collect();
-        let events = app.read(|db| db.new_events(&busy))?;
-        let is_idle = events.is_empty();
+        let (rows, mut events) = (app.read(|db| db.new_events(&busy))?, Vec::new());
+        let is_idle = rows.is_empty();
+        for (seq, read) in rows {
+            match read {
+                Err(error) if error.is_isolated() => {
+                    app.change(move |tx, _, now| tx.put_aside(Kind::Event, seq, &error, now)).await?
+                }
+                read => events.push(read?),
+            }
+        }
         let (slow, quick): (Vec<_>, Vec<_>) =
             events.into_iter().partition(|(stored, _)| stored.event.kind == "handoff");
         let mut next_board = || {

@@ -112,8 +112,13 @@ async fn poll(app: &App, name: &str, source: &Source, problems: &Mutex<BTreeMap<
 
 /// Gives the offset that confirms these updates.
 async fn store(app: &App, name: &str, source: &Source, updates: Value) -> Result<Option<i64>> {
-    let Value::Array(updates) = updates else { return Ok(None) };
+    let Value::Array(mut updates) = updates else { return Ok(None) };
     let next = updates.iter().filter_map(|update| update["update_id"].as_i64()).max().map(|last| last + 1);
+    // One that could not be read back is confirmed all the same, or it would come again for ever.
+    updates.retain(|update| {
+        let checked = tailpost_mailbox::json::check(&update.to_string());
+        checked.inspect_err(|why| tracing::warn!(source = name, %why, "an update was refused")).is_ok()
+    });
     let (name, own_chat) = (name.to_owned(), source.chat_id);
     app.change(move |tx, config, now| {
         for update in &updates {
@@ -126,7 +131,7 @@ async fn store(app: &App, name: &str, source: &Source, updates: Value) -> Result
                     );
                     tx.receive_event(config, &key, &event, &update.to_string(), now)?;
                 }
-                Some(chat) => tx.greet_stranger(&name, chat, now)?,
+                Some(chat) => tx.greet_stranger(config, &name, chat, now)?,
                 None => {}
             }
         }

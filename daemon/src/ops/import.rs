@@ -363,6 +363,7 @@ impl Import<'_> {
             token,
             files: files.into_iter().map(|(file, _)| file).collect(),
             ttl: std::time::Duration::ZERO,
+            linger: None,
         };
         let (id, target) = (id.clone(), Target::Node(to.clone()));
         self.app.write(move |tx| tx.import_offer(&id, &target, &attached, expires)).await

@@ -97,7 +97,14 @@ impl App {
         self.tick().await?;
         self.change(move |tx, config, now| {
             let each = |(id, token): &(String, Option<String>)| {
-                let message = tx.find_message(id)?;
+                let message = match tx.find_message(id) {
+                    // What is set aside may also be something sent, a request or an event.
+                    Err(unknown) if unknown.code == Code::NotFound => {
+                        return Ok(Acked { id: tx.dismiss(id)?.ok_or(unknown)?, already: false });
+                    }
+                    found => found?,
+                };
+                tx.dismiss_all(message.id())?;
                 Ok(Acked {
                     already: !tx.ack(config, &message, token.as_deref(), now)?,
                     id: message.envelope.id,

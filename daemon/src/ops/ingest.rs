@@ -106,8 +106,10 @@ impl App {
 
     pub fn event(&self, id: &str) -> Result<EventDetail> {
         let stored = self.read(|db| db.find_event(id))?;
-        let payload =
-            self.read(|db| db.event_payload(stored.seq)).ok().map(RawValue::from_string).transpose()?;
+        let payload = self
+            .read(|db| db.event_payload(stored.seq))
+            .ok()
+            .and_then(|json| RawValue::from_string(json).ok());
         Ok(EventDetail { stored, payload })
     }
 
@@ -122,7 +124,11 @@ impl App {
         let payload = self.read(|db| db.event_payload(stored.seq))?;
         let mut board = Switchboard::new(self)?;
         let trace = board.trace([(&stored.event, payload.as_str())]).await?.remove(0);
-        self.store_decided(vec![board.decide(stored, &payload, trace, true).await?]).await?;
+        if let Some((_, error)) =
+            self.store_decided(vec![board.decide(stored, &payload, trace, true).await?]).await?.pop()
+        {
+            return Err(error);
+        }
         self.read(|db| db.find_event(id))
     }
 

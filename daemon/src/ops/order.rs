@@ -61,9 +61,12 @@ impl Order {
         let each = |route: &Route| {
             let envelope = envelope(config, route, self.agent.clone(), &self.draft, now);
             // Uploaded files are not needed once the request is delivered.
-            let ttl = |files: &Attached| if envelope.is_pull() { Duration::ZERO } else { files.ttl };
-            let files =
-                self.files.clone().map(|files| Attached { token: new_token(), ttl: ttl(&files), ..files });
+            let own = |files: Attached| {
+                let (ttl, linger) =
+                    if envelope.is_pull() { (Duration::ZERO, None) } else { (files.ttl, files.linger) };
+                Attached { token: new_token(), ttl, linger, ..files }
+            };
+            let files = self.files.clone().map(own);
             let notify = self.draft.tracking.is_some_and(|tracking| tracking.notify);
             tx.post(config, route, Letter { envelope, files, notify }, now)
         };

@@ -8,7 +8,7 @@ use tailpost_config::{Dest, Place, Time, WakeLevel, text};
 use tailpost_mailbox::intake::WakeReport;
 use tailpost_mailbox::outbox::{Delivery, Entry, Line, Target};
 use tailpost_mailbox::{Db, MessageId, Result};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::App;
 use crate::courier::Courier;
@@ -30,6 +30,9 @@ pub struct OutboxRow {
     pub kind: String,
     pub created_at: Time,
     pub text_preview: String,
+    /// The offer of its files has ended, with no sign that the addressee has them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub files_lapsed: bool,
 }
 
 /// What is left in one line after a flush.
@@ -51,10 +54,11 @@ impl App {
             wake_requested: envelope.wake.unwrap_or_default(),
             kind: envelope.kind().into(),
             text_preview: text::prefix(envelope.title().unwrap_or(envelope.text()), 200).into(),
+            files_lapsed: entry.files_lapsed(Time::now()),
             id: entry.envelope.id,
             state: entry.state,
             attempts: entry.attempts,
-            error: entry.error,
+            error: entry.error.or(entry.fault),
             wake: entry.wake,
             created_at: entry.created_at,
         }
@@ -99,7 +103,7 @@ impl App {
                 tx.retry(config, &entry, now).map(|()| entry)
             })
             .await?;
-        self.await_attempt(&entry.line, entry.seq, since, CONNECT).await?;
+        self.await_attempt(&entry.line, Some(entry.id()), since, CONNECT).await?;
         Ok(self.outbox_row(self.read(|db| db.find_entry(entry.id().as_str()))?))
     }
 
@@ -120,7 +124,7 @@ impl App {
             let mut queued = before;
             // Go on for as long as the line gets shorter.
             loop {
-                self.await_attempt(line, i64::MAX, since, CONNECT).await?;
+                self.await_attempt(line, None, since, CONNECT).await?;
                 let left = self.read(|db| db.queued_in(line.id))?;
                 if std::mem::replace(&mut queued, left) <= left || left == 0 {
                     break;
@@ -133,39 +137,46 @@ impl App {
         join_all(lines.iter().map(flush_line)).await.into_iter().collect()
     }
 
-    /// Waits until a line has been tried as far as `seq`. With no daemon, it makes that attempt itself.
+    /// Waits until one entry has been tried, or with `None` the whole line. With no daemon, it tries itself.
     pub(crate) async fn await_attempt(
         &self,
         line: &Line,
-        seq: i64,
+        id: Option<&MessageId>,
         since: Time,
         patience: Duration,
     ) -> Result<()> {
-        let is_tried =
-            |db: &Db<'_>| Ok(!db.has_queued(line.id, seq)? || db.has_failed_since(line.id, since)?);
+        let is_tried = |db: &Db<'_>| {
+            let waits = id.map_or_else(|| db.has_queued(line.id, &[]), |id| db.is_queued(id))?;
+            Ok(!waits || db.has_failed_since(line.id, since)?)
+        };
         if self.home.daemon_runs()? {
             return timeout(patience, self.until(|db| Ok(is_tried(db)?.then_some(()))))
                 .await
                 .unwrap_or(Ok(()));
         }
+        let give_up_at = Instant::now() + patience + CONNECT / 2;
+        let _only_one = loop {
+            if self.read(is_tried)? || Instant::now() >= give_up_at {
+                return Ok(());
+            }
+            match self.home.try_lock(&line.id.lock_name())? {
+                Some(lock) => break lock,
+                None => sleep(Duration::from_millis(2)).await,
+            }
+        };
         let attempt = async {
             if let Target::Source(name) = &line.route.target {
                 return crate::ingest::chat::drain(self, line.id, name).await.map(drop);
             }
-            while !self.read(is_tried)? {
-                match Courier::take(self, line)? {
-                    Some(mut courier) => {
-                        courier.link.patience = patience;
-                        courier.drain().await?;
-                    }
-                    None => sleep(Duration::from_millis(2)).await,
-                }
-            }
-            Ok(())
+            let mut courier = Courier::new(self, line)?;
+            courier.link.patience = patience;
+            courier.drain().await.map(drop)
         };
         // An upload takes as long as it takes, and has its own watch for a stall.
-        let uploads = self.read(|db| db.has_upload_queued(line.id))?;
-        timeout(if uploads { Duration::MAX } else { patience + CONNECT / 2 }, attempt).await.unwrap_or(Ok(()))
+        if self.read(|db| db.has_upload_queued(line.id))? {
+            return attempt.await;
+        }
+        timeout_at(give_up_at, attempt).await.unwrap_or(Ok(()))
     }
 
     /// With no daemon, nothing else would notice that an entry's time is up.

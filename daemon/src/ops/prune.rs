@@ -1,76 +1,86 @@
 //! `prune`, and the daemon's `retention`.
 
-use std::path::Path;
 use std::time::Duration;
 
 use tailpost_config::Time;
-use tailpost_mailbox::home::Bell;
-use tailpost_mailbox::prune::{Pruned, Shelf};
+use tailpost_mailbox::home::{Bell, Lock};
+use tailpost_mailbox::prune::{AT_ONCE, Old, Pruned, Shelf};
 use tailpost_mailbox::{Result, Store};
 
 use crate::App;
-use crate::files::{blocking, walk};
-
-/// Gives the bytes at a path, and with `apply` removes them.
-fn remove(path: &Path, apply: bool) -> Result<u64> {
-    let mut bytes = 0;
-    walk(path, &mut |_, size| {
-        bytes += size;
-        Ok(())
-    })?;
-    match fs_err::symlink_metadata(path) {
-        Ok(about) if apply && about.is_dir() => fs_err::remove_dir_all(path)?,
-        Ok(_) if apply => fs_err::remove_file(path)?,
-        _ => {}
-    }
-    Ok(bytes)
-}
+use crate::files::{blocking, remove, size_of_all};
 
 impl App {
-    /// Removes the mail that was finished longer ago than `age`, with its files.
+    /// Removes the mail that was finished or archived longer ago than `age`, with its files.
     pub async fn prune(&self, age: Duration, apply: bool) -> Result<Pruned> {
-        let _no_backup = self.lock_files().await?;
-        let (now, mut pruned) = (Time::now(), Pruned { applied: apply, ..Pruned::default() });
-        for shelf in self.read(|db| db.shelves())? {
+        let no_backup = self.lock_files().await?;
+        let (now, mut pruned, mut found) =
+            (Time::now(), Pruned { applied: apply, ..Pruned::default() }, Vec::new());
+        let mut shelves = self.read(|db| db.shelves())?.into_iter().peekable();
+        while let Some(shelf) = shelves.next() {
             let mut after = 0;
             loop {
                 let page = self.read(|db| db.prunable(shelf, after, now - age, now))?;
-                let Some(last) = page.last() else { break };
-                after = last.seq;
-                *match shelf {
-                    Shelf::Received(_) => &mut pruned.received,
-                    Shelf::Sent => &mut pruned.sent,
-                    Shelf::Events => &mut pruned.events,
-                } += page.len() as u64;
-                pruned.bytes += page.iter().map(|old| old.bytes).sum::<u64>();
-                // Files first: after a crash the rows are still there to be found again.
-                let ids = page.iter().filter(|_| matches!(shelf, Shelf::Received(_))).map(|old| &old.id);
-                let paths: Vec<_> =
-                    ids.flat_map(|id| [self.home.message_dir(id), self.home.record(id)]).collect();
-                pruned.bytes +=
-                    blocking(move || paths.iter().map(|path| remove(path, apply)).sum::<Result<u64>>())
-                        .await?;
-                if apply {
-                    let snapshots = self
-                        .write(move |tx| {
-                            page.iter().map(|old| tx.prune(shelf, old)).collect::<Result<Vec<_>>>()
-                        })
-                        .await?;
-                    for snapshot in snapshots
-                        .concat()
-                        .iter()
-                        .filter(|name| self.read(|db| db.wants_snapshot(name)) == Ok(false))
-                    {
-                        pruned.bytes += remove(&self.home.snapshots().join(snapshot), true)?;
+                let last = page.last().map(|old| old.seq);
+                found.extend(page);
+                // Lanes may be many and small, so they share transactions. A sent request goes before its responses.
+                let is_followed =
+                    matches!((shelf, shelves.peek()), (Shelf::Received(_), Some(Shelf::Received(_))));
+                if found.len() >= AT_ONCE || (last.is_none() && !is_followed) {
+                    let found = std::mem::take(&mut found);
+                    if apply {
+                        self.remove_old(found, (now - age, now), &no_backup, &mut pruned).await?;
+                    } else {
+                        self.count_old(&found, &mut pruned)?;
                     }
                 }
+                let Some(last) = last else { break };
+                after = last;
+                tokio::task::yield_now().await;
             }
         }
         if apply && pruned.bytes > 0 {
+            self.write(|tx| tx.drop_unused()).await?;
             while self.write(|tx| tx.give_space_back()).await? {}
             let home = self.home.clone();
             blocking(move || Store::open(&home, Bell::Command)?.empty_log()).await?;
         }
         Ok(pruned)
+    }
+
+    fn count_old(&self, found: &[Old], pruned: &mut Pruned) -> Result<()> {
+        for old in found {
+            pruned.count(old);
+            if let Shelf::Received(_) = old.shelf {
+                pruned.bytes +=
+                    size_of_all(&self.home.message_dir(&old.id))? + size_of_all(&self.home.record(&old.id))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each is judged again as it is removed, and its files go only after that.
+    async fn remove_old(
+        &self,
+        found: Vec<Old>,
+        (cutoff, now): (Time, Time),
+        no_backup: &Lock,
+        pruned: &mut Pruned,
+    ) -> Result<()> {
+        let removed = self.write(move |tx| {
+            let remove =
+                |old: &Old| Ok(tx.prune(old, cutoff, now)?.map(|snapshots| (old.clone(), snapshots)));
+            found.iter().map(remove).collect::<Result<Vec<_>>>()
+        });
+        for (old, snapshots) in removed.await?.into_iter().flatten() {
+            pruned.count(&old);
+            for snapshot in snapshots {
+                if !self.read(|db| db.wants_snapshot(&snapshot))? {
+                    pruned.bytes += remove(&self.home.snapshots().join(snapshot));
+                }
+            }
+        }
+        pruned.bytes += self.clear_litter(no_backup).await?;
+        Ok(())
     }
 }

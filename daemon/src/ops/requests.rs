@@ -130,26 +130,28 @@ impl App {
         if let Ok(Some(local)) = self.read(|db| db.message(id)) {
             let _ = self.fetch(&local, &|_| {}).await;
         } else if let (Ok(Some(entry)), Ok(false)) = (self.read(|db| db.entry(id)), self.home.daemon_runs()) {
-            let _ = self.await_attempt(&entry.line, entry.seq, since, PATIENCE).await;
+            let _ = self.await_attempt(&entry.line, Some(entry.id()), since, PATIENCE).await;
         }
     }
 
-    /// What is known of a request. `refresh` asks the peer first.
+    /// What is known of a request. `refresh` asks the peer first, and so does a timeout that waits for its word.
     pub async fn request_status(
         &self,
         id: &str,
         direction: Option<Direction>,
         refresh: bool,
     ) -> Result<Status> {
+        self.tick_if_able().await;
         let request = self.read(|db| db.find_request(id, direction))?;
+        let must_ask = request.ask_until.is_some();
         let entry = self
             .read(|db| db.entry(&request.id))?
-            .filter(|_| refresh && request.direction == Direction::Outgoing);
+            .filter(|_| (refresh || must_ask) && request.direction == Direction::Outgoing);
         let polled = match entry.as_ref().and_then(|entry| Some((self.link_to(&entry.line.route)?, entry))) {
+            Some((mut link, entry)) if must_ask => Some(self.ask_overdue(&mut link, entry).await),
             Some((mut link, entry)) => Some(self.poll(&mut link, entry, Duration::ZERO).await),
             None => None,
         };
-        self.tick_requests().await?;
         Ok(Status {
             view: self.read(|db| {
                 db.view(db.find_request(request.id.as_str(), Some(request.direction))?, Time::now())
@@ -164,13 +166,10 @@ impl App {
         self.tick_if_able().await;
         let (mut before, mut left) = (i64::MAX, limit.unwrap_or(u32::MAX));
         loop {
-            let views = self.read(|db| {
-                let page = db.request_page(before, left)?;
-                before = page.last().map_or(0, |last| last.row);
-                page.into_iter().map(|request| db.view(request, Time::now())).collect::<Result<Vec<_>>>()
-            })?;
-            left -= u32::try_from(views.len()).unwrap_or(left);
-            if views.is_empty() || !views.into_iter().all(&mut visit) {
+            let page = self.read(|db| db.request_page(before, left, Time::now()))?;
+            before = page.last().map_or(0, |(cursor, _)| *cursor);
+            left -= u32::try_from(page.len()).unwrap_or(left);
+            if page.is_empty() || !page.into_iter().all(|(_, view)| visit(view)) {
                 return Ok(());
             }
         }
@@ -185,7 +184,7 @@ impl App {
     ) -> Result<View> {
         let look =
             |id: &str| self.read(|db| db.view(db.find_request(id, Some(Direction::Outgoing))?, Time::now()));
-        // No timeout is stored before the peer has been asked, or a result given in time would count as late.
+
         let first = look(id)?;
         let id = first.id.as_str();
         let view = || look(id);
@@ -196,6 +195,16 @@ impl App {
                 let view = view()?;
                 if view.outcome_known || view.never_ran || view.timeout_persisted || enough(&view) {
                     return Ok::<_, Error>(());
+                }
+                if self.read(|db| db.find_request(id, Some(Direction::Outgoing)))?.ask_until.is_some() {
+                    if Box::pin(self.request_status(id, Some(Direction::Outgoing), true))
+                        .await?
+                        .refresh_error
+                        .is_some()
+                    {
+                        sleep(crate::poller::ASK_AGAIN).await;
+                    }
+                    continue;
                 }
                 tokio::select! {
                     () = changes.next() => {}
@@ -211,7 +220,7 @@ impl App {
             let mut ended = std::pin::pin!(ended);
             tokio::select! {
                 biased;
-                chased = self.chase(id) => chased.and(ended.await),
+                chased = Box::pin(self.chase(id)) => chased.and(ended.await),
                 ended = &mut ended => ended,
             }
         };
@@ -237,7 +246,7 @@ impl App {
                 sleep(backoff(failures, None, rand::random()).min(Duration::from_secs(2))).await;
                 self.tick_requests().await?;
             }
-            self.await_attempt(&entry.line, entry.seq, Time::now(), CONNECT).await?;
+            self.await_attempt(&entry.line, Some(entry.id()), Time::now(), CONNECT).await?;
             failures += 1;
         }
     }
@@ -253,6 +262,11 @@ impl App {
                 .because("only a pull request is resumed")
                 .hint("a push request has `tailpost outbox retry ID`"));
         }
+        if before.state == Delivery::Cancelled {
+            return Err(Code::WrongState
+                .because(format!("{} was cancelled", before.id()))
+                .hint(format!("`tailpost outbox retry {}` takes that back", before.id())));
+        }
         if before.state != Delivery::Delivered {
             self.retry(before.id().as_str()).await?;
         }
@@ -263,12 +277,15 @@ impl App {
     pub async fn maintain(&self) -> Result<Maintained> {
         let flush = self.flush().await?;
         let ask = async |line: &tailpost_mailbox::outbox::Line| match self.link_to(&line.route) {
-            Some(mut link) => self.poll_line(&mut link, line.id).await.is_ok(),
+            Some(mut link) => {
+                let asked = self.ask_line(&mut link, line.id).await;
+                asked.is_ok() && self.poll_line(&mut link, line.id).await.is_ok()
+            }
             None => true,
         };
+        self.tick_requests().await?;
         let answered = join_all(self.read(|db| db.polled_lines())?.iter().map(ask)).await;
         let unreached = answered.iter().filter(|answered| !**answered).count();
-        self.tick_requests().await?;
         Ok(Maintained {
             ok: true,
             complete: unreached == 0 && flush.iter().all(|line| line.queued == 0),

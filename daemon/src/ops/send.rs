@@ -95,8 +95,9 @@ pub struct Submitted {
 /// Fails if any of the messages has left the outbox undelivered.
 pub fn refusal(sent: &[Sent]) -> Option<Error> {
     // The first receipt of a key may be for a message that never got through.
-    if let Some(lost) =
-        sent.iter().find(|sent| matches!(sent.row.state, Delivery::Expired | Delivery::Cancelled))
+    if let Some(lost) = sent
+        .iter()
+        .find(|sent| matches!(sent.row.state, Delivery::Expired | Delivery::Cancelled | Delivery::Held))
     {
         let OutboxRow { id, state, .. } = &lost.row;
         return Some(
@@ -157,6 +158,7 @@ impl App {
         mut draft: Draft,
     ) -> Result<Replied> {
         let (config, message) = (self.config(), self.read(|db| db.find_message(id))?);
+        message.require_whole()?;
         self.require_replies(message.to.agent.as_ref())?;
         if message.envelope.response.is_some() {
             return Err(Code::WrongState
@@ -189,7 +191,7 @@ impl App {
         let route = match &message.sender {
             Sender::Local => Route::LOCAL,
             Sender::Source(name) => Route { target: Target::Source(name.clone()), port: 0 },
-            Sender::Peer(peer) => self.route_to(&peer.id, port)?,
+            Sender::Peer(peer) => self.route_to(&peer.id, port.or(message.reply_port))?,
         };
         agent.iter().filter(|_| route == Route::LOCAL).try_for_each(|agent| require_agent(&config, agent))?;
         draft.reply_to = Some(message.id().clone());
@@ -270,7 +272,7 @@ impl App {
         for entry in entries.iter().filter(|entry| entry.state == Delivery::Queued) {
             let hopeless = entry.line.failure.is_some() || self.is_offline(entry);
             let patience = if hopeless { LITTLE_PATIENCE } else { PATIENCE };
-            waits.push(self.await_attempt(&entry.line, entry.seq, since, patience));
+            waits.push(self.await_attempt(&entry.line, Some(entry.id()), since, patience));
         }
         // The messages are stored, so their ids must be printed whatever goes wrong from here on.
         futures_util::future::join_all(waits).await;

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use tailpost_config::Dest;
 use tailpost_mailbox::Result;
+use tailpost_mailbox::account::AtLimit;
 use tailpost_mailbox::census::Census;
 use tailpost_mailbox::inbox::{Count, State};
 use tailpost_tailnet::Me;
@@ -20,6 +21,8 @@ pub struct Status {
     pub pending: Vec<Count>,
     pub holds: u64,
     pub outbox: Vec<Waiting>,
+    /// Senders whose next message may be turned away.
+    pub at_limit: Vec<AtLimit>,
     #[serde(flatten)]
     pub census: Census,
 }
@@ -46,8 +49,14 @@ impl App {
             holds: pending.iter().filter(|count| count.state == State::Held).map(|count| count.count).sum(),
             pending,
             outbox: self.waiting()?,
+            at_limit: self.at_limit()?,
             census,
         })
+    }
+
+    pub(super) fn at_limit(&self) -> Result<Vec<AtLimit>> {
+        let config = self.config();
+        self.read(|db| db.senders_at_limit(&config))
     }
 
     /// A peer's mail and responses count together.

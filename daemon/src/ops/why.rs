@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use tailpost_config::{Time, WakeLevel, text};
+use tailpost_mailbox::history::Event;
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route};
 use tailpost_mailbox::request::{Direction, Progress};
@@ -48,17 +49,30 @@ impl App {
             Err(error) if error.code == Code::NotFound => {
                 // Local mail that was pruned from the inbox may still have its receipt.
                 match self.read(|db| db.find_entry(typed)) {
-                    Ok(sent) if self.read(|db| db.message(sent.id()))?.is_none() => sent.envelope.id,
+                    Ok(sent)
+                        if sent.line.route != Route::LOCAL
+                            || self.read(|db| db.message(sent.id()))?.is_none() =>
+                    {
+                        sent.envelope.id
+                    }
                     Err(other) if other.code != Code::NotFound => return Err(other),
                     _ => return Err(error),
                 }
             }
             found => found?.envelope.id,
         };
-        let (entry, message, history) =
+        let (entry, message, mut history) =
             self.read(|db| Ok((db.entry(&id)?, db.message(&id)?, db.history(&id)?)))?;
+        // A peer may use the id of something that we sent. That must neither hide ours nor mix with it.
+        let is_namesake =
+            message.as_ref().is_some_and(|message| message.sender.peer().is_some() && entry.is_some());
+        let message = message.filter(|_| !is_namesake);
+        history.retain(|moment| !is_namesake || !matches!(moment.event, Event::Wake | Event::Download));
         let direction = if message.is_some() { Direction::Incoming } else { Direction::Outgoing };
-        let request = self.read(|db| db.request(&id, direction))?;
+        let request = match self.read(|db| db.request(&id, direction)) {
+            Err(error) if error.is_isolated() => None,
+            read => read?,
+        };
         let mut timeline = Timeline::default();
         if let Some(entry) = &entry {
             timeline.add(Some(entry.created_at), "sent", format!("to {}", self.outbox_row(entry.clone()).to));
@@ -117,6 +131,9 @@ impl App {
             Delivery::Delivered if progress.is_some_and(|progress| !progress.state.is_final()) => {
                 Some(format!("It has no result yet; `tailpost request wait {id}` waits for one."))
             }
+            Delivery::Delivered if entry.files_lapsed(Time::now()) => {
+                Some("If its files are still wanted, send them again.".into())
+            }
             Delivery::Delivered => None,
             _ if entry.envelope.deadline().is_some_and(|deadline| deadline <= Time::now()) => {
                 Some("Its deadline has passed; send a new request.".into())
@@ -127,6 +144,12 @@ impl App {
 
     fn advice_for_received(&self, message: &Message) -> Result<Option<String>> {
         let (id, work) = (message.id(), message.work.clone().unwrap_or_default());
+        if let Some(why) = message.set_aside().filter(|_| message.state != State::Done) {
+            return Ok(Some(format!("It is set aside ({why}). `tailpost ack {id}` dismisses it.")));
+        }
+        if message.files_lapsed(Time::now()) && message.state != State::Done {
+            return Ok(Some("The offer of its files has lapsed, so ask the sender for them again.".into()));
+        }
         let resolve = format!("`tailpost resolve {id}` with --requeue, --completed or --failed");
         let wake = message.wake_delivery.as_ref().map(|wake| wake.state);
         let has_worker = self
@@ -217,6 +240,11 @@ fn departure(timeline: &mut Timeline, entry: &Entry) {
         entry.ended_at,
         entry.state.into(),
         format!("after {attempts}{}{wake}{doubt}", because(entry.error.as_ref())),
+    );
+    timeline.add(
+        entry.files_lapse_at.filter(|_| entry.files_lapsed(Time::now())),
+        "files",
+        "their offer lapsed, with no sign that they were fetched",
     );
     if entry.state == Delivery::Queued {
         timeline.add(

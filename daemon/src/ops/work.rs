@@ -1,17 +1,18 @@
 //! Claiming work, and what a claim's holder or a person does with it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use tailpost_config::Time;
+use tailpost_config::{Config, Time};
 use tailpost_mailbox::files::{Attached, local_names, new_token};
 use tailpost_mailbox::home::{make_dir, sync_dir};
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::record::Record;
 use tailpost_mailbox::request::{Answer, Responded};
 use tailpost_mailbox::work::{
-    Act, Attempt, Authority, Claim, Claimant, Handoff, HandoffState, Hold, Outcome, Worker,
+    Act, Attempt, Authority, Claim, Claimant, Handoff, HandoffState, Hold, Outcome, Search, Worker,
 };
 use tailpost_mailbox::{Code, MessageId, Result};
 
@@ -87,6 +88,10 @@ impl From<Message> for Standing {
     }
 }
 
+/// How far a claimant has looked for work, and under which config.
+#[derive(Default)]
+pub(crate) struct Lookout(Arc<Config>, Search);
+
 /// Whose word ends the work: a token's holder, or a person.
 #[derive(Clone, Debug)]
 pub enum By {
@@ -139,17 +144,23 @@ impl App {
         claimant: &Claimant,
         wait: Option<Duration>,
     ) -> Result<Claim> {
+        self.claim_with(&mut Lookout::default(), id, claimant, wait).await
+    }
+
+    pub(crate) async fn claim_with(
+        &self,
+        lookout: &mut Lookout,
+        id: Option<&str>,
+        claimant: &Claimant,
+        wait: Option<Duration>,
+    ) -> Result<Claim> {
         if let Some(agent) = claimant.agent.as_ref().filter(|_| id.is_none()) {
             self.require_inbox(agent)?;
         }
         let (give_up_at, mut changes) = (Time::now() + wait.unwrap_or_default(), None);
         loop {
             self.tick().await?;
-            let (named, claimant) = (id.map(str::to_owned), claimant.clone());
-            let nothing = match self
-                .change(move |tx, config, now| tx.claim(config, named.as_deref(), &claimant, now))
-                .await
-            {
+            let nothing = match self.try_claim(lookout, id, claimant).await {
                 Err(nothing) if nothing.code == Code::NothingToClaim && Time::now() < give_up_at => nothing,
                 ended => return ended,
             };
@@ -166,6 +177,27 @@ impl App {
                 },
             }
         }
+    }
+
+    async fn try_claim(&self, lookout: &mut Lookout, id: Option<&str>, claimant: &Claimant) -> Result<Claim> {
+        let claimant = claimant.clone();
+        if let Some(id) = id.map(str::to_owned) {
+            return self
+                .change(move |tx, config, now| tx.claim(config, &tx.find_message(&id)?, &claimant, now))
+                .await;
+        }
+        let config = self.config();
+        if !Arc::ptr_eq(&config, &lookout.0) {
+            *lookout = Lookout(config.clone(), Search::default());
+        }
+        let nothing = || Code::NothingToClaim.because("nothing to claim");
+        // Looking needs no write lock, so an idle claimant holds up nobody.
+        self.read(|db| db.next_claimable(&config, &claimant, &mut lookout.1, Time::now()))?
+            .ok_or_else(nothing)?;
+        let search = lookout.1;
+        self.write(move |tx| tx.claim_next(&config, &claimant, search, Time::now()))
+            .await?
+            .ok_or_else(nothing)
     }
 
     /// A misspelled agent would otherwise wait for ever. One that is not configured may still have mail.

@@ -9,8 +9,10 @@ use axum::http::{Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tailpost_config::access;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -19,8 +21,11 @@ use tower::ServiceExt;
 use super::Server;
 use super::identity::{Caller, Memo};
 use super::layers::Admitted;
-use super::limits::{Allowance, CONNECTIONS, HEADER_TIME};
+use super::limits::{Allowance, HEADER_TIME};
 use super::reply::Refusal;
+
+/// Connections whose caller is still being looked up. Further ones wait in the system's queue.
+const UNIDENTIFIED: usize = 128;
 
 /// What the layers know of a request's connection.
 pub(super) struct Connection {
@@ -38,11 +43,11 @@ pub(crate) async fn accept(
     tasks: TaskTracker,
     stop: CancellationToken,
 ) {
-    let router = server.router();
-    loop {
+    let (router, unidentified) = (server.router(), Arc::new(Semaphore::new(UNIDENTIFIED)));
+    while let Ok(turn) = unidentified.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, address)) => {
-                tasks.spawn(attend(server.clone(), router.clone(), stream, address, stop.clone()));
+                tasks.spawn(attend(server.clone(), router.clone(), (stream, address), turn, stop.clone()));
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -55,8 +60,8 @@ pub(crate) async fn accept(
 async fn attend(
     server: Server,
     router: Router,
-    stream: TcpStream,
-    address: SocketAddr,
+    (stream, address): (TcpStream, SocketAddr),
+    unidentified: OwnedSemaphorePermit,
     stop: CancellationToken,
 ) {
     // In userspace mode tailscaled forgets a source port at close, so ask at once.
@@ -64,10 +69,20 @@ async fn attend(
     let known = server.identities.caller(address, &caller).await.ok();
     let key = known.as_ref().map_or_else(|| address.ip().to_string(), |caller| caller.peer.id.stable_name());
     let allowance = server.allowances.of(key);
-    let Ok(_seat) = allowance.connections.clone().try_acquire_owned() else {
-        let why = format!("too many connections (max {CONNECTIONS} for a peer)");
-        return turn_away(stream, &Refusal::new(StatusCode::TOO_MANY_REQUESTS, why)).await;
+    let is_stranger =
+        known.as_ref().is_none_or(|caller| access::admit(&server.app.config(), &caller.peer).is_err());
+    let _seat = match server.allowances.seat(&allowance, is_stranger) {
+        Ok(seat) => seat,
+        Err(why) => {
+            let refusal = Refusal::new(StatusCode::TOO_MANY_REQUESTS, why);
+            let Ok(_waiting) = allowance.turned_away.try_acquire() else {
+                return turn_away_at_once(stream, &refusal);
+            };
+            drop(unidentified);
+            return turn_away(stream, &refusal).await;
+        }
     };
+    drop(unidentified);
     if let Some(caller) = known {
         let _ = server.app.signals.called.send(Some(caller.peer.id.clone()));
     }
@@ -109,14 +124,26 @@ where
     stop.run_until_cancelled(linger(stream)).await;
 }
 
-/// Answers without having read a request.
-async fn turn_away(mut stream: TcpStream, refusal: &Refusal) {
+fn on_the_wire(refusal: &Refusal) -> String {
     let body = serde_json::json!(refusal).to_string();
     let status = refusal.status;
     let head = format!("HTTP/1.1 {status}\r\nContent-Type: application/json\r\nConnection: close\r\n");
-    let answer = format!("{head}Content-Length: {}\r\n\r\n{body}", body.len());
-    if timeout(Duration::from_secs(1), stream.write_all(answer.as_bytes())).await.is_ok() {
+    format!("{head}Content-Length: {}\r\n\r\n{body}", body.len())
+}
+
+/// Answers without having read a request.
+async fn turn_away(mut stream: TcpStream, refusal: &Refusal) {
+    if timeout(Duration::from_secs(1), stream.write_all(on_the_wire(refusal).as_bytes())).await.is_ok() {
         linger(stream).await;
+    }
+}
+
+/// The same with no waiting at all, so that a flood holds no descriptors.
+fn turn_away_at_once(stream: TcpStream, refusal: &Refusal) {
+    use std::io::{Read, Write};
+    if let Ok(mut stream) = stream.into_std() {
+        let _ = stream.read(&mut [0; 4096]);
+        let _ = stream.write(on_the_wire(refusal).as_bytes());
     }
 }
 

@@ -11,8 +11,8 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tailpost_config::access::{self, Refused};
 use tailpost_config::wake::PeerCap;
-use tailpost_config::{Config, Host, NodeId, Principal, Time};
-use tailpost_mailbox::{Code, peers};
+use tailpost_config::{Config, Host, NodeId, Principal, Rule, Time};
+use tailpost_mailbox::{Code, Error, peers};
 
 use super::Server;
 use super::connection::Connection;
@@ -115,8 +115,19 @@ impl Server {
         }
     }
 
-    /// Keeps a refusal for `policy show`.
     pub(super) async fn note_refusal(&self, peer: &Principal, refused: &Refused) {
+        self.trace(peer, refused.to_string(), refused.admitting_rule(peer)).await;
+    }
+
+    /// Notes a refusal if it was for lack of room.
+    pub(super) async fn note_limit(&self, peer: &Principal, error: &Error) {
+        if matches!(error.code, Code::OverQuota | Code::TooLarge | Code::DiskFull) {
+            self.trace(peer, error.to_string(), None).await;
+        }
+    }
+
+    /// Logs a refusal, and keeps it for `policy show`.
+    async fn trace(&self, peer: &Principal, reason: String, admitted_by: Option<Rule>) {
         {
             let mut recent = lock(&self.refusals.0);
             recent.retain(|_, at| at.elapsed() < Duration::from_secs(1));
@@ -125,13 +136,8 @@ impl Server {
             }
             recent.insert(peer.id.clone(), Instant::now());
         }
-        tracing::info!(peer = peer.name(), reason = %refused, "refused");
-        let refusal = peers::Refusal {
-            at: Time::now(),
-            peer: peer.clone(),
-            reason: refused.to_string(),
-            admitted_by: refused.admitting_rule(peer),
-        };
+        tracing::info!(peer = peer.name(), reason, "refused");
+        let refusal = peers::Refusal { at: Time::now(), peer: peer.clone(), reason, admitted_by };
         // The refusal stands, and goes out, even if the store is held up.
         let _ =
             tokio::time::timeout(Duration::from_secs(1), self.app.write(move |tx| tx.note_refusal(&refusal)))

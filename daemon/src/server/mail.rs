@@ -1,11 +1,12 @@
 //! `POST /msg` and `POST /v1/batch`.
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::Body;
-use axum::extract::State;
-use axum::http::StatusCode;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use tailpost_config::Time;
@@ -18,6 +19,7 @@ use super::Server;
 use super::layers::Admitted;
 use super::limits::{batch_too_large, read_body};
 use super::reply::{Refusal, json};
+use crate::link::PORT_HEADER;
 
 #[derive(Serialize)]
 struct Receipt {
@@ -45,6 +47,19 @@ struct BatchReceipt {
     results: Vec<BatchResult>,
 }
 
+/// What a tailpost sender says beside its envelopes.
+#[derive(Clone, Copy)]
+struct Said {
+    port: Option<NonZeroU16>,
+}
+
+impl From<&HeaderMap> for Said {
+    fn from(headers: &HeaderMap) -> Self {
+        let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        Self { port: text(PORT_HEADER).parse().ok() }
+    }
+}
+
 fn status_of(accepted: &Accepted) -> StatusCode {
     if accepted.duplicate { StatusCode::OK } else { StatusCode::ACCEPTED }
 }
@@ -52,10 +67,11 @@ fn status_of(accepted: &Accepted) -> StatusCode {
 pub(super) async fn message(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
-    body: Body,
+    request: Request,
 ) -> Result<Response, Refusal> {
-    let body = read_body(body).await?;
-    let accepted = take(&server, from, &[&body]).await?.remove(0)?;
+    let said = Said::from(request.headers());
+    let body = read_body(request.into_body()).await?;
+    let accepted = take(&server, from, said, &[&body]).await?.remove(0)?;
     let status = status_of(&accepted);
     // A response, which has no wake, always says whether it is a repeat.
     let duplicate = (accepted.duplicate || accepted.wake.is_none()).then_some(accepted.duplicate);
@@ -65,15 +81,16 @@ pub(super) async fn message(
 pub(super) async fn batch(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
-    body: Body,
+    request: Request,
 ) -> Result<Response, Refusal> {
-    let body = read_body(body).await?;
+    let said = Said::from(request.headers());
+    let body = read_body(request.into_body()).await?;
     let lines = lines_of(&body).take(Addressing::BATCH_ENVELOPES + 1).collect::<Vec<_>>();
     if lines.len() > Addressing::BATCH_ENVELOPES {
         return Err(batch_too_large().into());
     }
     let results =
-        take(&server, from, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
+        take(&server, from, said, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
             Ok(accepted) => {
                 let status = status_of(&accepted).as_u16();
                 BatchResult { id: Some(accepted.id), status, error: None, wake: accepted.wake }
@@ -109,10 +126,19 @@ fn id_in(line: &[u8]) -> Option<MessageId> {
 }
 
 /// Checks envelopes here, so that the writer's thread has only the storing left to do.
-async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Vec<Result<Accepted>>> {
+async fn take(
+    server: &Server,
+    from: Admitted,
+    said: Said,
+    envelopes: &[&[u8]],
+) -> Result<Vec<Result<Accepted>>> {
     let (Admitted { caller, config, .. }, cap, now) = (&from, from.cap(), Time::now());
-    let arrivals: Vec<_> =
-        envelopes.iter().map(|bytes| Arrival::new(config, &caller.origin, cap, bytes, now)).collect();
+    let check = |bytes: &&[u8]| {
+        let mut arrival = Arrival::new(config, &caller.origin, cap, bytes, now)?;
+        arrival.reply_port = said.port.map(NonZeroU16::get);
+        Ok(arrival)
+    };
+    let arrivals: Vec<Result<_>> = envelopes.iter().map(check).collect();
     let closed_agent = arrivals.iter().find_map(|arrival| {
         let refusal = arrival.as_ref().err().filter(|error| error.code == Code::Forbidden)?;
         refusal.details.as_ref()?["agent"].as_str()?.parse().ok()
@@ -126,5 +152,9 @@ async fn take(server: &Server, from: Admitted, envelopes: &[&[u8]]) -> Result<Ve
     // One handle stays here, because memory is freed far more cheaply by the thread that made it.
     let kept = Arc::new((arrivals, from));
     let shared = kept.clone();
-    server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await
+    let results = server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await?;
+    if let Some(refusal) = results.iter().find_map(|result| result.as_ref().err()) {
+        Box::pin(server.note_limit(&kept.1.caller.peer, refusal)).await;
+    }
+    Ok(results)
 }

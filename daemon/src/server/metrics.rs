@@ -47,7 +47,8 @@ pub(super) async fn metrics(
             ))
             .into());
     }
-    let (counts, census, received) = app.read(|db| Ok((db.inbox_counts()?, db.census()?, db.last_seq()?)))?;
+    let (counts, census, received) =
+        app.read(|db| Ok((db.inbox_counts()?, db.census()?, db.received_total()?)))?;
     let mut messages = BTreeMap::new();
     for count in counts.iter().filter(|count| inbox::State::LISTED.contains(&count.state)) {
         // A sender chooses the names of unknown agents, and must not be able to mint series.
@@ -66,12 +67,7 @@ pub(super) async fn metrics(
             "Parts of the daemon that have a problem.",
             one(app.signals.health.troubled_parts().len() as u64),
         ),
-        family(
-            "received_total",
-            "counter",
-            "Messages and responses ever stored.",
-            one(received.unsigned_abs()),
-        ),
+        family("received_total", "counter", "Messages and responses ever stored.", one(received)),
         family("messages", "gauge", "Messages in the inbox.", messages),
         family(
             "outbox_queued",

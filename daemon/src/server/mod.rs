@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
-use axum::routing::{get, post, put};
+use axum::routing::{delete, get, post, put};
 use tailpost_mailbox::Code;
 
 pub(crate) use self::connection::{accept, serve_http};
@@ -54,12 +54,18 @@ impl Server {
             .route("/requests/{id}/uploads/{token}", put(requests::upload))
             .route("/requests/{id}", get(requests::status))
             .route("/info", get(about::info))
-            .fallback(async || Refusal::from(Code::NotFound.because("not found")))
-            .method_not_allowed_fallback(async || Refusal::from(Code::NotFound.because("not found")))
+            .fallback(not_found)
+            .method_not_allowed_fallback(not_found)
             .layer(from_fn_with_state(self.clone(), layers::admit::<false>))
             .route(
                 "/f/{token}/{name}",
                 get(files::download).layer(from_fn_with_state(self.clone(), layers::admit::<true>)),
+            )
+            .route(
+                "/f/{token}",
+                delete(files::confirm)
+                    .fallback(not_found)
+                    .layer(from_fn_with_state(self.clone(), layers::admit::<true>)),
             )
             .route(
                 "/metrics",
@@ -68,6 +74,10 @@ impl Server {
             .route("/health", get(about::health).layer(from_fn_with_state(self.clone(), layers::on_tailnet)))
             .with_state(self.clone())
     }
+}
+
+async fn not_found() -> Refusal {
+    Code::NotFound.because("not found").into()
 }
 
 impl std::ops::Deref for Server {

@@ -22,7 +22,7 @@ use super::connection::Connection;
 use super::layers::Admitted;
 use super::limits::{declared_length, read_body};
 use super::reply::{self, Refusal};
-use crate::files::{Partial, sync_folder, upload_file};
+use crate::files::{Partial, Room, sync_folder, upload_file};
 
 const LONGEST_HOLD: Duration = Duration::from_mins(1);
 
@@ -42,7 +42,11 @@ pub(super) async fn prepare(
     let body = read_body(body).await?;
     let arrival = Arrival::new(&from.config, &from.caller.origin, from.cap(), &body, Time::now())?;
     let id = arrival.id().clone();
-    let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await?;
+    let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await;
+    if let Err(refusal) = &prepared {
+        server.note_limit(&from.caller.peer, refusal).await;
+    }
+    let prepared = prepared?;
     let receipt =
         json!({"ok": true, "id": id, "committed": prepared.committed, "uploaded": prepared.uploaded});
     Ok(reply::json(created(prepared.is_new), &receipt))
@@ -51,6 +55,7 @@ pub(super) async fn prepare(
 pub(super) async fn upload(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
+    Extension(connection): Extension<Arc<Connection>>,
     Path((id, token)): Path<(String, String)>,
     headers: HeaderMap,
     body: Body,
@@ -63,7 +68,10 @@ pub(super) async fn upload(
             .because(format!("Content-Length is not the declared size, {}", upload.size))
             .into());
     }
-    app.home.check_space(upload.size, from.config.min_free_bytes)?;
+    let _only_copy = connection.allowance.upload(&token)?;
+    let room = Room { home: app.home.clone(), reserve: from.config.min_free_bytes };
+    room.check(upload.size)?;
+    let expires_at = app.read(|db| db.staged_until(Some(&id)))?.ok_or_else(not_found)?;
     let path = upload_file(&app.home, &id, index, &upload.sha256);
     let folder = path.parent().unwrap_or(&path);
     // Removed when dropped, so a cut upload leaves nothing behind.
@@ -71,10 +79,15 @@ pub(super) async fn upload(
         .and_then(|()| tempfile::NamedTempFile::new_in(folder))
         .map_err(Error::from)?
         .into_temp_path();
-    let (partial, ended) = Partial::resume(scratch.to_path_buf())
-        .await?
-        .fill(body.into_data_stream(), upload.size, &|_| {})
-        .await?;
+    let fill = Partial::resume(scratch.to_path_buf(), room).await?.fill(
+        body.into_data_stream(),
+        upload.size,
+        &|_| {},
+    );
+    // Past its reservation, nobody is charged for it.
+    let (partial, ended) = tokio::time::timeout(expires_at.since(Time::now()), fill)
+        .await
+        .map_err(|_| Code::Conflict.because("the request expired or changed during the upload"))??;
     ended.map_err(|cut| Refusal::new(StatusCode::BAD_REQUEST, cut.to_string()))?;
     if !partial.matches(upload.size, &upload.sha256) {
         return Err(Refusal::new(StatusCode::BAD_REQUEST, "upload sha256 mismatch"));
@@ -133,8 +146,12 @@ pub(super) async fn status(
         // The caller may have lost its rights while it waited.
         server.admitted(&connection, false).await?;
     }
-    Ok(reply::json(
-        StatusCode::OK,
-        &Status { ok: true, request: app.read(|db| db.view(request, Time::now()))? },
-    ))
+    let mut view = app.read(|db| db.view(request, Time::now()))?;
+    // A response that was cancelled leaves by no path.
+    if let Some(latest) = view.answer()
+        && app.read(|db| db.is_cancelled(&latest.id))?
+    {
+        view.response = None;
+    }
+    Ok(reply::json(StatusCode::OK, &Status { ok: true, request: view }))
 }

@@ -19,7 +19,7 @@ use crate::App;
 use crate::bridge::{claude, codex};
 use crate::serve::{joined, sleep_until};
 
-/// Adapters that may run at once. The limit for each agent keeps one that hangs from blocking the rest.
+/// Adapters that may run at once. An agent that has none running may always start one, however many hang.
 const AT_ONCE: u32 = 32;
 const AT_ONCE_FOR_AN_AGENT: usize = 4;
 
@@ -36,8 +36,8 @@ pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
                 .agents
                 .get(agent)
                 .is_some_and(|own| matches!(own.wake_adapter, Some(Adapter::Codex(_) | Adapter::Claude(_))));
-            running.values().filter(|other| *other == agent).count()
-                >= if is_bridged { 1 } else { AT_ONCE_FOR_AN_AGENT }
+            let most = if is_bridged || running.len() >= AT_ONCE as usize { 1 } else { AT_ONCE_FOR_AN_AGENT };
+            running.values().filter(|other| *other == agent).count() >= most
         };
         let busy: Vec<&str> =
             running.values().map(String::as_str).filter(|agent| is_busy(&running, agent)).collect();
@@ -45,13 +45,10 @@ pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
         let owed = app.read(|db| db.owed_wakes(&busy, &monitored, 2 * AT_ONCE, Time::now()))?;
         let (now, before) = (Time::now(), running.len());
         for wake in owed.iter().filter(|wake| wake.due_at <= now) {
-            if running.len() < AT_ONCE as usize
-                && !is_busy(&running, &wake.agent)
-                && !running.contains_key(&wake.seq)
-            {
+            if !is_busy(&running, &wake.agent) && !running.contains_key(&wake.seq) {
                 running.insert(wake.seq, wake.agent.clone());
                 let (app, seq) = (app.clone(), wake.seq);
-                runs.spawn(async move { attempt(&app, seq).await.map(|()| seq) });
+                runs.spawn(attempt_apart(app, seq));
             }
         }
         // One agent's backlog may have filled the page, and hidden another's wake.
@@ -62,11 +59,20 @@ pub(crate) async fn dispatch(app: App, stop: CancellationToken) -> Result<()> {
             () = app.signals.wakes.notified() => {}
             () = sleep_until(owed.iter().map(|wake| wake.due_at).find(|at| *at > now)) => {}
             () = stop.cancelled() => {}
-            Some(ended) = runs.join_next() => drop(running.remove(&joined(ended)??)),
+            Some(ended) = runs.join_next() => drop(running.remove(&joined(ended)?)),
         }
     }
     while runs.join_next().await.is_some() {}
     Ok(())
+}
+
+/// A failure here must not end the task, which would kill every other adapter.
+async fn attempt_apart(app: App, seq: i64) -> i64 {
+    if let Err(error) = attempt(&app, seq).await {
+        tracing::warn!(%error, "a wake could not be recorded");
+        app.signals.stop.run_until_cancelled(tokio::time::sleep(std::time::Duration::from_secs(1))).await;
+    }
+    seq
 }
 
 /// Runs one wake that is due. The attempt is on disk before the adapter starts.

@@ -12,15 +12,21 @@ use tailpost_config::{AgentName, Period, Time};
 use tailpost_mailbox::inbox::State;
 use tailpost_mailbox::request::RequestState;
 use tailpost_mailbox::work::{Claimant, Run, RunStatus, Worker};
-use tailpost_mailbox::{Code, MessageId, Result};
+use tailpost_mailbox::{Code, Error, MessageId, Result};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::App;
-use crate::ops::work::Standing;
+use crate::ops::work::{Lookout, Standing};
 use crate::serve::interruption;
 
 /// How long runs may go on after Ctrl-C, before they are killed and held.
 const GRACE: Duration = Duration::from_secs(10);
+
+/// A write blocks the worker, so it waits only briefly for the store, and then tries again.
+const STORE_PATIENCE: Duration = Duration::from_millis(500);
+/// Longer than a run waits before its next try, so that a result is stored before its lease is judged.
+const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Shift {
@@ -57,6 +63,7 @@ impl App {
     /// Works until the queue is drained or a signal comes. No run is ever dropped: each is finished or held.
     pub async fn work(&self, shift: &Shift, report: impl Fn(Report<'_>)) -> Result<Summary> {
         self.require_inbox(&shift.agent)?;
+        run::check_program(shift)?;
         let mut interrupted = pin!(interruption()?);
         let worker = Worker {
             id: MessageId::new(Time::now()).to_string(),
@@ -70,30 +77,36 @@ impl App {
         self.tick().await?;
         self.opening_notes(&shift.agent)?.into_iter().for_each(|note| report(Report::Note(note)));
 
-        let (abort, mut summary, mut runs) =
-            (CancellationToken::new(), Summary::default(), FuturesUnordered::new());
-        let mut ended = |standing: Result<Standing>| match standing {
-            Ok(standing) => {
-                summary.count(&standing);
-                report(Report::Ended(&standing));
-            }
-            Err(error) => report(Report::Note(format!("a run's end could not be recorded: {error}"))),
-        };
-        let mut failure = None;
-        loop {
+        self.set_patience(STORE_PATIENCE);
+        let (abort, mut runs) = (CancellationToken::new(), FuturesUnordered::new());
+        let (mut tally, mut lookout, mut rest) = (Tally::default(), Lookout::default(), None);
+        // After a failure nothing more is claimed, but what is under way may finish.
+        while tally.failure.is_none() || !runs.is_empty() {
             // While runs are under way, a drain keeps looking: they may make more work.
             let wait = (!shift.drain || !runs.is_empty()).then_some(Duration::MAX);
             let claimant = claimant(shift, &worker);
+            let claim = async {
+                if let Some(until) = rest {
+                    sleep_until(until).await;
+                }
+                self.claim_with(&mut lookout, None, &claimant, wait).await
+            };
             tokio::select! {
                 biased;
                 () = &mut interrupted => break,
-                Some(standing) = runs.next() => ended(standing),
-                claim = self.claim(None, &claimant, wait), if runs.len() < shift.concurrency => match claim {
-                    Ok(claim) => runs.push(run::run(self, shift, claim, &abort)),
-                    Err(error) => {
-                        failure = Some(error).filter(|error| error.code != Code::NothingToClaim);
-                        break;
+                Some(ended) = runs.next() => tally.handle_end(ended, &report),
+                claim = claim, if runs.len() < shift.concurrency && tally.failure.is_none() => match claim {
+                    Ok(claim) => {
+                        rest = None;
+                        runs.push(run::run(self, shift, claim, &abort));
                     }
+                    Err(error) if error.code == Code::NothingToClaim => break,
+                    Err(error) if error.may_pass() => {
+                        if rest.replace(Instant::now() + AFTER_FAILURE).is_none() {
+                            report(Report::Note(format!("Waiting, because {error}.")));
+                        }
+                    }
+                    Err(error) => tally.failure = Some(error),
                 },
             }
         }
@@ -106,14 +119,18 @@ impl App {
         let mut out_of_time = pin!(tokio::time::timeout(GRACE, interruption()?));
         while !runs.is_empty() {
             tokio::select! {
-                Some(standing) = runs.next() => ended(standing),
+                Some(ended) = runs.next() => tally.handle_end(ended, &report),
                 _ = &mut out_of_time, if !abort.is_cancelled() => abort.cancel(),
             }
         }
-        self.change(move |tx, config, now| tx.remove_worker(config, &worker.id, now)).await?;
-        lock.remove();
-        summary.unresolved = self.holds_of(&shift.agent)?;
-        failure.map_or(Ok(summary), Err)
+        // If this fails, whoever next finds the lock free does it.
+        if self.change(move |tx, config, now| tx.remove_worker(config, &worker.id, now)).await.is_ok() {
+            lock.remove();
+        }
+        match tally.failure {
+            Some(failure) => Err(failure),
+            None => Ok(Summary { unresolved: self.holds_of(&shift.agent)?, ..tally.summary }),
+        }
     }
 
     fn holds_of(&self, agent: &AgentName) -> Result<u64> {
@@ -153,6 +170,27 @@ fn claimant(shift: &Shift, worker: &Worker) -> Claimant {
         resource_key: None,
         wake_only: shift.wake_only,
         run: Some(run),
+    }
+}
+
+/// How the shift has gone so far.
+#[derive(Default)]
+struct Tally {
+    summary: Summary,
+    /// Why it must end.
+    failure: Option<Error>,
+}
+
+impl Tally {
+    fn handle_end(&mut self, ended: Result<run::Ended>, report: &impl Fn(Report<'_>)) {
+        match ended {
+            Ok(run::Ended::Ran(standing)) => {
+                self.summary.count(&standing);
+                report(Report::Ended(&standing));
+            }
+            Ok(run::Ended::GivenBack(why)) => self.failure = self.failure.take().or(why),
+            Err(error) => report(Report::Note(format!("a run's end could not be recorded: {error}"))),
+        }
     }
 }
 

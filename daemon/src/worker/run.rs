@@ -9,7 +9,7 @@ use tailpost_mailbox::home::{make_dir, private};
 use tailpost_mailbox::inbox::State;
 use tailpost_mailbox::request::RequestState;
 use tailpost_mailbox::work::{Act, Claim, Run, RunStatus};
-use tailpost_mailbox::{Code, Result};
+use tailpost_mailbox::{Code, Error, Result};
 use tokio::process::Command;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -20,54 +20,108 @@ use crate::ops::requests::Response;
 use crate::ops::work::{By, Standing};
 use crate::process::Group;
 
-pub(super) async fn run(
-    app: &App,
-    shift: &Shift,
-    claim: Claim,
-    abort: &CancellationToken,
-) -> Result<Standing> {
-    let id = claim.message.id().as_str();
-    let run = claim.message.work.as_ref().and_then(|work| work.attempt()?.run.clone());
-    let mut run = run.ok_or_else(|| Code::Storage.because("a worker's claim has no run"))?;
-    let folder = app.home.message_dir(claim.message.id()).join(format!("run-{}", run.id));
+/// How long a run waits before it tries the store again.
+const RETRY: Duration = Duration::from_millis(500);
+
+pub(super) enum Ended {
+    Ran(Box<Standing>),
+    /// The command never started, and no message would have fared better. With an error, the worker must stop.
+    GivenBack(Option<Error>),
+}
+
+/// Why a command did not start.
+enum Unstarted {
+    /// Something about this message, such as files that cannot be fetched.
+    Message(Error),
+    Program(Error),
+    Stopped,
+}
+
+fn cannot_start(shift: &Shift, why: impl std::fmt::Display) -> Error {
+    Code::WakeFailed
+        .because(format!("could not start {}: {why}", shift.command[0]))
+        .hint("correct the command; no message has been charged an attempt for this")
+}
+
+/// So that a typo shows at once, and not when the first message comes.
+pub(super) fn check_program(shift: &Shift) -> Result<()> {
+    which::which_in(&shift.command[0], Some(search_path()), std::env::current_dir()?)
+        .map(drop)
+        .map_err(|_| cannot_start(shift, "it is missing, or not executable"))
+}
+
+/// So that a bare `tailpost complete` is found, also under a service manager's short PATH.
+fn search_path() -> std::ffi::OsString {
+    let own_folder = std::env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::join_paths(std::env::split_paths(&path).chain(own_folder)).unwrap_or(path)
+}
+
+pub(super) async fn run(app: &App, shift: &Shift, claim: Claim, abort: &CancellationToken) -> Result<Ended> {
     let heartbeats = async {
         loop {
             sleep(shift.lease.0 / 3).await;
             // A claim that was finished, handed off or lost needs no more of them, and that is no error.
-            let _ = app.act(id, &claim.token, Act::Heartbeat(None)).await;
+            let _ = patiently(abort, async || {
+                app.act(claim.message.id().as_str(), &claim.token, Act::Heartbeat(None)).await
+            })
+            .await;
         }
-    };
-    let work = async {
-        (run.status, run.error) = execute(app, shift, &claim, &folder, &mut run, abort).await;
-        run.ended_at = Some(Time::now());
-        let message = app.read(|db| db.message_at(claim.message.seq))?;
-        let is_ours = message.work.is_some_and(|work| {
-            work.holds(&claim.token) && work.attempt().is_some_and(|a| a.handoff.is_none())
-        });
-        let has_exited = !matches!(run.status, RunStatus::NotStarted | RunStatus::Interrupted);
-        if shift.complete_on_exit && has_exited && is_ours && message.state != State::Done {
-            let by = By::Token(Some(claim.token.clone()));
-            let finish = async || app.finish_work(id, by.clone(), result(app, &folder, &run)?).await;
-            if let Err(error) = once_there_is_room(abort, finish).await {
-                (run.status, run.error) =
-                    (RunStatus::Failed, Some(format!("its result could not be stored: {error}")));
-            }
-        }
-        once_there_is_room(abort, async || record(app, &claim, &run).await).await
     };
     tokio::select! {
-        standing = work => standing,
+        ended = see_through(app, shift, &claim, abort) => ended,
         never = heartbeats => never,
     }
 }
 
-/// The work has been done, and a full disk is no reason to forget how it ended.
-async fn once_there_is_room<T>(abort: &CancellationToken, store: impl AsyncFn() -> Result<T>) -> Result<T> {
+async fn see_through(app: &App, shift: &Shift, claim: &Claim, abort: &CancellationToken) -> Result<Ended> {
+    let run = claim.message.work.as_ref().and_then(|work| work.attempt()?.run.clone());
+    let mut run = run.ok_or_else(|| Code::Storage.because("a worker's claim has no run"))?;
+    let folder = app.home.message_dir(claim.message.id()).join(format!("run-{}", run.id));
+    let started = abort.run_until_cancelled(start(app, shift, claim, &folder, abort)).await;
+    (run.status, run.error) = match started.unwrap_or(Err(Unstarted::Stopped)) {
+        Ok(group) => execute(app, shift, (claim, &folder), group, &mut run, abort).await,
+        Err(Unstarted::Message(error)) => (RunStatus::NotStarted, Some(error.to_string())),
+        Err(Unstarted::Program(error)) => {
+            return give_back(app, claim, &folder, abort).await.map(|()| Ended::GivenBack(Some(error)));
+        }
+        Err(Unstarted::Stopped) => {
+            return give_back(app, claim, &folder, abort).await.map(|()| Ended::GivenBack(None));
+        }
+    };
+    run.ended_at = Some(Time::now());
+    let message = patiently(abort, async || app.read(|db| db.message_at(claim.message.seq))).await?;
+    let is_ours = message
+        .work
+        .is_some_and(|work| work.holds(&claim.token) && work.attempt().is_some_and(|a| a.handoff.is_none()));
+    let has_exited = !matches!(run.status, RunStatus::NotStarted | RunStatus::Interrupted);
+    if shift.complete_on_exit && has_exited && is_ours && message.state != State::Done {
+        let (id, by) = (claim.message.id().as_str(), By::Token(Some(claim.token.clone())));
+        let finish = async || app.finish_work(id, by.clone(), result(app, &folder, &run)?).await;
+        if let Err(error) = patiently(abort, finish).await {
+            (run.status, run.error) =
+                (RunStatus::Failed, Some(format!("its result could not be stored: {error}")));
+        }
+    }
+    patiently(abort, async || record(app, claim, &run).await)
+        .await
+        .map(|standing| Ended::Ran(Box::new(standing)))
+}
+
+async fn give_back(app: &App, claim: &Claim, folder: &Path, abort: &CancellationToken) -> Result<()> {
+    let _ = fs_err::remove_dir_all(folder);
+    let unclaim = async || {
+        let (seq, token) = (claim.message.seq, claim.token.clone());
+        app.change(move |tx, config, now| tx.unclaim(config, &tx.message_at(seq)?, &token, now)).await
+    };
+    patiently(abort, unclaim).await.map(drop)
+}
+
+/// The work has been done, and a full disk or a busy store is no reason to forget how it ended.
+async fn patiently<T>(abort: &CancellationToken, store: impl AsyncFn() -> Result<T>) -> Result<T> {
     loop {
         match store().await {
-            Err(error) if error.code == Code::DiskFull && !abort.is_cancelled() => {
-                sleep(Duration::from_secs(1)).await
-            }
+            Err(error) if error.may_pass() && !abort.is_cancelled() => sleep(RETRY).await,
             stored => return stored,
         }
     }
@@ -83,16 +137,11 @@ async fn record(app: &App, claim: &Claim, run: &Run) -> Result<Standing> {
 async fn execute(
     app: &App,
     shift: &Shift,
-    claim: &Claim,
-    folder: &Path,
+    (claim, folder): (&Claim, &Path),
+    mut group: Group,
     run: &mut Run,
     abort: &CancellationToken,
 ) -> (RunStatus, Option<String>) {
-    let mut group = match abort.run_until_cancelled(start(app, shift, claim, folder)).await {
-        Some(Ok(group)) => group,
-        Some(Err(error)) => return (RunStatus::NotStarted, Some(error.to_string())),
-        None => return (RunStatus::NotStarted, Some("the worker was stopped".into())),
-    };
     (run.status, run.started_at) = (RunStatus::Running, Some(Time::now()));
     run.artifacts = vec![folder.join("stdout"), folder.join("stderr")];
     // The command is running either way, and its end is recorded with the same facts.
@@ -110,9 +159,30 @@ async fn execute(
     }
 }
 
-async fn start(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result<Group> {
+async fn start(
+    app: &App,
+    shift: &Shift,
+    claim: &Claim,
+    folder: &Path,
+    abort: &CancellationToken,
+) -> Result<Group, Unstarted> {
+    let fetch = async || match app.fetch(&claim.message, &|_| {}).await {
+        // Files that do not fit may never do so, and must not keep the worker from other mail.
+        Err(error) if error.code == Code::DiskFull => Ok(Err(error)),
+        fetched => fetched.map(Ok),
+    };
+    patiently(abort, fetch).await.flatten().map_err(Unstarted::Message)?;
+    let mut command =
+        patiently(abort, async || command(app, shift, claim, folder)).await.map_err(Unstarted::Message)?;
+    // A message that is handed out again must not meet its own earlier run.
+    let requeues =
+        app.config().agent(Some(&shift.agent)).on_lease_expiry == tailpost_config::OnLeaseExpiry::Requeue;
+    let group = if requeues { Group::spawn_tethered(&mut command) } else { Group::spawn(&mut command) };
+    group.map_err(|error| Unstarted::Program(cannot_start(shift, error)))
+}
+
+fn command(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result<Command> {
     let message = &claim.message;
-    app.fetch(message, &|_| {}).await?;
     make_dir(&folder.join("files"))?;
     let output = |name| private().open(folder.join(name)).map(fs_err::File::into_file);
     let mut command = Command::new(&shift.command[0]);
@@ -126,16 +196,9 @@ async fn start(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result
     command.env("TAILPOST_CLAIM_ID", message.id().as_str()).env("TAILPOST_CLAIM_TOKEN", &claim.token);
     command
         .env("TAILPOST_FILES", app.home.message_dir(message.id()).join("files"))
-        .env("TAILPOST_RESULT_FILES", folder.join("files"));
-    // So that a bare `tailpost complete` is found, also under a service manager's short PATH.
-    let own_folder = app.program.clone()?.parent().map(Path::to_owned);
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    command.env("PATH", std::env::join_paths(std::env::split_paths(&path).chain(own_folder)).unwrap_or(path));
-    // A message that is handed out again must not meet its own earlier run.
-    let requeues =
-        app.config().agent(Some(&shift.agent)).on_lease_expiry == tailpost_config::OnLeaseExpiry::Requeue;
-    let group = if requeues { Group::spawn_tethered(&mut command) } else { Group::spawn(&mut command) };
-    group.map_err(|error| Code::WakeFailed.because(format!("could not start {}: {error}", shift.command[0])))
+        .env("TAILPOST_RESULT_FILES", folder.join("files"))
+        .env("PATH", search_path());
+    Ok(command)
 }
 
 /// Standard output as the result's text. Output that is too long for a message, or not text, goes as a file.

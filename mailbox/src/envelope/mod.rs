@@ -12,6 +12,9 @@ use crate::{Code, MessageId, Result};
 /// What a message on this machine has for `from` and `to`.
 pub const LOCALHOST: &str = "localhost";
 
+/// The longest DNS name, with its final dot. A response repeats both names, and must always fit.
+const LONGEST_NAME: usize = 255;
+
 /// An optional key may be absent, but not null.
 fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
     T::deserialize(value).map(Some)
@@ -104,6 +107,11 @@ impl Envelope {
         }
     }
 
+    /// Stands in for a stored envelope that cannot be read.
+    pub(crate) fn blank(id: MessageId, at: Time) -> Self {
+        Self { id, kind: Some("unreadable".into()), ..Self::new(at) }
+    }
+
     /// Reads and checks an envelope from outside. Also gives its text, as it will be stored.
     pub fn parse(bytes: &[u8]) -> Result<(Self, String)> {
         let json = str::from_utf8(bytes).map_err(|_| bad("invalid json: not UTF-8"))?;
@@ -116,7 +124,10 @@ impl Envelope {
             || envelope.response.is_some()
             || envelope.fetch.is_some()
         {
-            // The typed pass takes an array for an object, and misses half a surrogate pair in `ext`.
+            if envelope.ext.is_some() {
+                check_shape(json)?;
+            }
+            // The typed pass takes an array for an object.
             let whole: serde_json::Value =
                 serde_json::from_str(json).map_err(|error| diagnose(json, &error))?;
             let items = [&whole["fetch"], &whole["request"]["uploads"]]
@@ -139,8 +150,10 @@ impl Envelope {
         if self.v != 1 {
             return Err(bad("unsupported version"));
         }
-        if self.from.is_empty() || self.to.is_empty() {
-            return Err(bad("bad from or to: must not be empty"));
+        let is_name =
+            |name: &String| (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(char::is_control);
+        if !is_name(&self.from) || !is_name(&self.to) {
+            return Err(bad(format!("bad from or to: must be a name of 1 to {LONGEST_NAME} bytes")));
         }
         if self.kind().chars().count() > 32 {
             return Err(bad("bad kind: at most 32 characters"));
@@ -172,6 +185,16 @@ impl Envelope {
     pub fn agent_name(&self) -> Option<AgentName> {
         self.agent.as_deref()?.parse().ok()
     }
+
+    /// Whether a courier has written the two machines' names into it.
+    pub(crate) fn is_addressed(&self) -> bool {
+        self.from != LOCALHOST
+    }
+}
+
+/// Refuses an envelope whose `ext` would not read back.
+pub(crate) fn check_shape(json: &str) -> Result<()> {
+    crate::json::check_envelope(json).map_err(|error| bad(format!("invalid json: {error}")))
 }
 
 /// Reads a bad envelope again, slowly, to name the key at fault.

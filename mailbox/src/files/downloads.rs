@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tailpost_config::{Config, Time};
 
+use crate::account::{Charge, file_cost, signed};
 use crate::history::Event;
-use crate::inbox::Message;
+use crate::inbox::{Message, State};
 use crate::outbox::backoff;
 use crate::store::Json;
 use crate::{Db, Result, Tx};
@@ -30,9 +31,42 @@ impl Db<'_> {
 }
 
 impl Tx<'_> {
-    pub(crate) fn expect_files(&mut self, seq: i64, sender: &str) -> Result<()> {
+    pub(crate) fn expect_files(&mut self, seq: i64, sender: &str, charged: i64) -> Result<()> {
         self.effects.files = true;
-        self.run("INSERT INTO downloads (seq, sender, due_at) VALUES (?1, ?2, 0)", (seq, sender)).map(drop)
+        let sql = "INSERT INTO downloads (seq, sender, due_at, charged) VALUES (?1, ?2, 0, ?3)";
+        self.run(sql, (seq, sender, charged)).map(drop)
+    }
+
+    /// Counts files against their sender before they are fetched. Unless someone has `asked` for them, they must fit.
+    pub fn reserve_files(
+        &mut self,
+        config: &Config,
+        seq: i64,
+        (count, bytes): (usize, u64),
+        asked: bool,
+        now: Time,
+    ) -> Result<()> {
+        let message = self.message_at(seq)?;
+        if message.state == State::Pruned {
+            return Err(crate::Code::NotFound.because(format!("{} has been pruned", message.id())));
+        }
+        let files = signed(file_cost(count, bytes));
+        if files <= message.charge.files {
+            return Ok(());
+        }
+        if !asked {
+            let waits = message.charge.waits(message.state);
+            self.check_files(config, &message.charge.sender, (count, bytes), waits, now)?;
+            if waits && bytes > config.max_pending_bytes {
+                return Err(crate::account::Limit::Files.refusal(config));
+            }
+        }
+        self.recharge(&message, &Charge { files, ..message.charge.clone() })
+    }
+
+    /// The sender has answered that it no longer offers a message's files.
+    pub fn files_withdrawn(&mut self, message: &Message) -> Result<()> {
+        self.run("UPDATE downloads SET lapsed = 1 WHERE seq = ?1", [message.seq]).map(drop)
     }
 
     /// Ends prefetching. `all` says whether every file is now in place and verified.

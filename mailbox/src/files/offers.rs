@@ -1,5 +1,6 @@
 //! Snapshots of sent files, and who may download them until when.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -36,8 +37,10 @@ pub struct Attached {
     /// This message's own.
     pub token: String,
     pub files: Vec<Snapped>,
-    /// How long the offer lasts once the message is delivered.
+    /// The longest that the offer lasts once the message is delivered.
     pub ttl: Duration,
+    /// How long it goes on once the addressee has the files, if that may end it sooner.
+    pub linger: Option<Duration>,
 }
 
 impl Attached {
@@ -80,24 +83,23 @@ impl Envelope {
 
 #[derive(Clone, Debug)]
 pub struct Offer {
+    pub id: MessageId,
     /// The only one who may download it.
     pub target: Target,
     pub snapshot: String,
     pub files: Vec<Snapped>,
-    pub ttl: Option<Duration>,
     /// `None` while its message is queued, and for files that stay until they are pruned.
     pub expires_at: Option<Time>,
 }
 
-const SELECT: &str = "SELECT target, snapshot, files, ttl, expires_at FROM offers";
+const SELECT: &str = "SELECT target, snapshot, files, id, expires_at FROM offers";
 
 fn read(row: &Row<'_>) -> Result<Offer> {
-    let ttl = row.get::<Option<i64>>(3)?.map(|millis| Duration::from_millis(millis.unsigned_abs()));
     Ok(Offer {
         target: row.parse(0)?,
         snapshot: row.get(1)?,
         files: row.json(2)?,
-        ttl,
+        id: row.parse(3)?,
         expires_at: row.maybe_time(4)?,
     })
 }
@@ -116,6 +118,12 @@ impl Db<'_> {
         self.one(&format!("{SELECT} WHERE id = ?1"), [id], |row| read(&row))
     }
 
+    pub(crate) fn offer_ttl(&self, id: &MessageId) -> Result<Option<Duration>> {
+        let millis =
+            self.one("SELECT ttl FROM offers WHERE id = ?1 AND ttl IS NOT NULL", [id], |row| row.count(0))?;
+        Ok(millis.map(Duration::from_millis))
+    }
+
     pub fn wants_snapshot(&self, snapshot: &str) -> Result<bool> {
         Ok(self.one("SELECT 1 FROM offers WHERE snapshot = ?1", [snapshot], |_| Ok(()))?.is_some())
     }
@@ -131,8 +139,16 @@ impl Tx<'_> {
         stays: bool,
     ) -> Result<()> {
         let ttl = (!stays && *target != Target::Local).then(|| millis(files.ttl));
-        let offer = params![files.token, id, target.to_string(), files.snapshot, Json(&files.files), ttl];
-        self.run("INSERT INTO offers VALUES (?1, ?2, ?3, ?4, ?5, ?6, NULL)", offer).map(drop)
+        let offer = params![
+            files.token,
+            id,
+            target.to_string(),
+            files.snapshot,
+            Json(&files.files),
+            ttl,
+            files.linger.map(millis)
+        ];
+        self.run("INSERT INTO offers VALUES (?1, ?2, ?3, ?4, ?5, ?6, NULL, ?7, '[]')", offer).map(drop)
     }
 
     /// Starts an offer's lifetime, now that its message has left the queue.
@@ -141,8 +157,37 @@ impl Tx<'_> {
         self.run(
             "UPDATE offers SET expires_at = ?2 + max(ttl, ?3) WHERE id = ?1",
             (id, now.millis(), at_least),
+        )?;
+        // Uploads, whose `ttl` is zero, have arrived with their request.
+        self.run(
+            "UPDATE outbox SET files_lapse_at = (SELECT expires_at FROM offers WHERE id = ?1 AND ttl > 0
+                AND iif(json_valid(files) AND json_valid(taken), json_array_length(taken) < json_array_length(files), 1))
+             WHERE id = ?1 AND ?2",
+            (id, delivered),
         )
         .map(drop)
+    }
+
+    /// Records that the addressee has one of an offer's files, or with `None` all of them.
+    pub fn files_taken(&mut self, offer: &Offer, index: Option<usize>, now: Time) -> Result<()> {
+        let sql = "SELECT taken FROM offers WHERE id = ?1";
+        let Some(mut taken) = self.one(sql, [&offer.id], |row| row.json::<BTreeSet<usize>>(0))? else {
+            return Ok(());
+        };
+        let before = taken.len();
+        taken.extend(index.map_or(0..offer.files.len(), |index| index..index + 1));
+        if taken.len() == before {
+            return Ok(());
+        }
+        self.run("UPDATE offers SET taken = ?2 WHERE id = ?1", (&offer.id, Json(&taken)))?;
+        if taken.len() == offer.files.len() {
+            self.run(
+                "UPDATE offers SET ttl = min(ttl, linger), expires_at = min(expires_at, ?2 + linger) WHERE id = ?1 AND linger IS NOT NULL",
+                (&offer.id, now.millis()),
+            )?;
+            self.run("UPDATE outbox SET files_lapse_at = NULL WHERE id = ?1", [&offer.id])?;
+        }
+        Ok(())
     }
 
     /// Stops that clock again, for a message that is back in the queue.
@@ -155,8 +200,13 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// Forgets expired offers. The sweep of `outbox/` then removes their files.
-    pub fn expire_offers(&mut self, now: Time) -> Result<()> {
-        self.run("DELETE FROM offers WHERE expires_at <= ?1", [(now - AFTERLIFE).millis()]).map(drop)
+    /// Forgets expired offers, and gives those that lapsed unfetched. The sweep of `outbox/` then removes the files.
+    pub fn expire_offers(&mut self, now: Time) -> Result<Vec<MessageId>> {
+        let sql = "DELETE FROM offers WHERE expires_at <= ?1
+            RETURNING id, (SELECT files_lapse_at IS NOT NULL FROM outbox WHERE outbox.id = offers.id) IS 1";
+        let expired = self.all_readable(sql, [(now - AFTERLIFE).millis()], |row| {
+            Ok((row.parse(0)?, row.get::<bool>(1)?))
+        })?;
+        Ok(expired.into_iter().filter(|(_, has_lapsed)| *has_lapsed).map(|(id, _)| id).collect())
     }
 }

@@ -100,10 +100,32 @@ impl Home {
         fs2::available_space(&self.0)
     }
 
+    /// Refuses files that would take the last inodes, which locks, records and the config need.
+    pub(crate) fn check_inodes(&self, adding: u64) -> Result<()> {
+        let (free, total) = inodes(&self.0)?;
+        if total > 0 && free < adding + (total / 4).min(10_000) {
+            return Err(crate::error::disk_full("the disk has too few inodes left"));
+        }
+        Ok(())
+    }
+
     /// Refuses a file that would leave less than `reserve` bytes free.
     pub fn check_space(&self, adding: u64, reserve: u64) -> Result<()> {
         room_left(self.free_bytes()?, adding, reserve).map(drop)
     }
+}
+
+/// The free ones, and all. A file system that has no such limit gives none.
+#[cfg(unix)]
+#[allow(clippy::useless_conversion, reason = "the counts have 32 bits on macOS")]
+fn inodes(path: &Path) -> io::Result<(u64, u64)> {
+    let about = nix::sys::statvfs::statvfs(path)?;
+    Ok((about.files_available().into(), about.files().into()))
+}
+
+#[cfg(not(unix))]
+fn inodes(path: &Path) -> io::Result<(u64, u64)> {
+    path.metadata().map(|_| (0, 0))
 }
 
 pub(crate) fn room_left(free: u64, adding: u64, reserve: u64) -> Result<u64> {

@@ -46,6 +46,13 @@ impl Delivered {
                 .because(format!("the body is not JSON ({why}); set the content type to application/json"))
         };
         let text = str::from_utf8(body).map_err(|why| not_json(&why))?;
+        crate::json::check(text).map_err(|why| {
+            if why.is_data() {
+                Code::BadEnvelope.because(format!("the body cannot be kept: {why}"))
+            } else {
+                not_json(&why)
+            }
+        })?;
         let payload: Value = serde_json::from_str(text).map_err(|why| not_json(&why))?;
         let own_key = match kind {
             SourceKind::Cairn => payload["event_id"].as_str(),

@@ -12,13 +12,15 @@ use serde::{Deserialize, Serialize};
 use tailpost_config::wake::PeerCap;
 use tailpost_config::{Config, Time};
 
+use crate::account::signed;
+use crate::aside::Kind;
 use crate::envelope::LOCALHOST;
 use crate::history;
 use crate::inbox::PAGE_ROWS;
 use crate::intake::{Arrival, Door};
 use crate::outbox::{Letter, Route, Target};
 use crate::store::{Json, Row};
-use crate::{Code, Db, Envelope, MessageId, Origin, Result, Sender, Tx};
+use crate::{Cause, Code, Db, Envelope, MessageId, Origin, Result, Sender, Tx};
 
 /// A flood of strangers must not make a bot answer without end.
 const MOST_STRANGERS: u64 = 1000;
@@ -66,6 +68,9 @@ pub struct Stored {
     pub event: Event,
 }
 
+/// A row, and its event and payload, unless they cannot be read.
+pub type NewEvent = (i64, Result<(Stored, String)>);
+
 const SELECT: &str = "SELECT seq, id, received_at, state, routing, event FROM events";
 
 fn read(row: &Row<'_>) -> Result<Stored> {
@@ -88,6 +93,11 @@ impl Db<'_> {
         })
     }
 
+    pub(crate) fn event_at(&self, seq: i64) -> Result<Stored> {
+        self.one(&format!("{SELECT} WHERE seq = ?1"), [seq], |row| read(&row))?
+            .ok_or_else(|| Cause::Row.because("the event is missing from the store"))
+    }
+
     /// The provider's own JSON.
     pub fn event_payload(&self, seq: i64) -> Result<String> {
         let payload =
@@ -98,21 +108,33 @@ impl Db<'_> {
     /// The next events before the cursor, newest first. An empty page is the end.
     pub fn event_page(&self, state: Option<EventState>, before: i64) -> Result<Vec<Stored>> {
         let sql = format!(
-            "{SELECT} WHERE {} AND seq < ?2 ORDER BY seq DESC LIMIT 64",
+            "{SELECT} WHERE {} AND seq < ?2 ORDER BY seq DESC",
             if state.is_some() { "state = ?1" } else { "?1 IS NULL" }
         );
-        self.all(&sql, (state.map(<&str>::from), before), |row| read(&row))
+        let mut room = 64;
+        self.readable_until(
+            &sql,
+            (state.map(<&str>::from), before),
+            |row| read(&row),
+            |_| {
+                room -= 1;
+                room == 0
+            },
+        )
     }
 
     /// The oldest events that wait to be routed, but for those in `resting`, with their payloads.
-    pub fn new_events(&self, resting: &[i64]) -> Result<Vec<(Stored, String)>> {
+    pub fn new_events(&self, resting: &[i64]) -> Result<Vec<NewEvent>> {
         let sql = format!(
             "{SELECT} WHERE state = 'new' AND seq NOT IN (SELECT value FROM json_each(?1)) ORDER BY seq LIMIT {PAGE_ROWS}"
         );
         let mut bytes = 0;
-        let with_payload = |row: Row<'_>| Ok((read(&row)?, self.event_payload(row.get(0)?)?));
-        self.until(&sql, [Json(resting)], with_payload, |(_, payload)| {
-            bytes += payload.len();
+        let with_payload = |row: Row<'_>| {
+            let seq = row.get(0)?;
+            Ok((seq, read(&row).and_then(|stored| Ok((stored, self.event_payload(seq)?)))))
+        };
+        self.until(&sql, [Json(resting)], with_payload, |(_, event)| {
+            bytes += event.as_ref().map_or(0, |(_, payload)| payload.len());
             bytes > crate::inbox::PAGE_BYTES
         })
     }
@@ -137,6 +159,9 @@ impl Tx<'_> {
         }
         // A forge never tries again, so it may use half of the disk's reserve.
         self.check_space(payload.len() as u64, config.min_free_bytes / 2)?;
+        let sender = Sender::Source(event.source.clone()).key();
+        self.check_share(config, &sender, payload.len() as u64)?;
+        self.account(&sender)?.kept += signed(payload.len());
         let id = MessageId::new(now);
         self.run(
             "INSERT INTO events VALUES (NULL, ?1, ?2, ?3, ?4, 'new', '{}', ?5)",
@@ -147,14 +172,34 @@ impl Tx<'_> {
         Ok((id, false))
     }
 
-    /// Records what became of an event, and makes its messages. Nothing happens if another has just done so.
+    /// Records what became of an event, and makes its messages. If one of those is refused, the event fails.
+    /// The inner error is one that may pass, and has changed nothing.
     pub fn route_event(
+        &mut self,
+        config: &Config,
+        before: &Stored,
+        (state, routing): (EventState, &Routing),
+        letters: &[(Route, Letter)],
+        now: Time,
+    ) -> Result<Result<()>> {
+        let refusal =
+            match self.attempt(|tx| tx.settle_event(config, before, state, routing.clone(), letters, now))? {
+                Err(error) if error.is_isolated() => error,
+                settled => return Ok(settled),
+            };
+        let routing = Routing { reason: Some(refusal.to_string()), ..routing.clone() };
+        let fail = |tx: &mut Self| tx.settle_event(config, before, EventState::Failed, routing, &[], now);
+        self.advance((Kind::Event, before.seq), now, fail).map(|_| Ok(()))
+    }
+
+    /// Nothing happens if another has just settled it.
+    fn settle_event(
         &mut self,
         config: &Config,
         before: &Stored,
         state: EventState,
         mut routing: Routing,
-        letters: Vec<(Route, Letter)>,
+        letters: &[(Route, Letter)],
         now: Time,
     ) -> Result<()> {
         let sql = "SELECT state, routing FROM events WHERE seq = ?1";
@@ -165,7 +210,7 @@ impl Tx<'_> {
             return Ok(());
         }
         let event = &before.event;
-        for (route, letter) in letters {
+        for (route, letter) in letters.iter().cloned() {
             let id = routing.messages.push_mut(letter.envelope.id.clone()).clone();
             if route == Route::LOCAL {
                 self.accept_from_source(config, &event.source, letter, now)?;
@@ -199,13 +244,14 @@ impl Tx<'_> {
             self.offer(&envelope.id, &Target::Local, files, false)?;
         }
         let json = envelope.to_json();
+        crate::envelope::check_shape(&json)?;
         let mut arrival = Arrival::judged(config, &origin, PeerCap::UNCAPPED, envelope, json, now);
         arrival.door = Door::Own;
         self.accept(config, &arrival, now).map(drop)
     }
 
     /// Tells a chat that is not the configured one its id, once.
-    pub fn greet_stranger(&mut self, source: &str, chat: i64, now: Time) -> Result<()> {
+    pub fn greet_stranger(&mut self, config: &Config, source: &str, chat: i64, now: Time) -> Result<()> {
         let sql = "INSERT OR IGNORE INTO strangers SELECT ?1, ?2 WHERE (SELECT count(*) FROM strangers WHERE source = ?1) < ?3";
         if self.run(sql, (source, chat, MOST_STRANGERS.cast_signed()))? == 0 {
             return Ok(());
@@ -220,8 +266,9 @@ impl Tx<'_> {
             ..Envelope::new(now)
         };
         self.queue_response(
+            config,
             &Route { target: Target::Source(source.into()), port: 0 },
-            &greeting.id,
+            &greeting,
             &greeting.to_json(),
             now,
         )

@@ -3,9 +3,11 @@
 use tailpost_config::Time;
 
 use super::{Delivery, LineId};
+use crate::aside::Kind;
 use crate::envelope::Upload;
 use crate::history::Event;
 use crate::intake::WakeReport;
+use crate::store::{Json, Row};
 use crate::{Envelope, MessageId, Result, Tx};
 
 /// The two ends of a line as they are named right now, and what the far one understands.
@@ -18,6 +20,8 @@ pub struct Addressing {
     pub to_name: String,
     pub to_stable: String,
     pub capabilities: Vec<String>,
+    /// Who gets the mail that names no agent there.
+    pub default_agent: Option<String>,
     /// The peer would not even say what it understands, for this reason.
     pub refusal: Option<String>,
 }
@@ -71,13 +75,24 @@ impl Addressing {
 /// An entry on its way.
 #[derive(Clone, Debug)]
 pub struct Parcel {
-    seq: i64,
     pub id: MessageId,
+    /// What it must keep its order with: its recipient agent, or for a response its request.
+    pub strand: String,
+    /// This one included.
+    pub attempts: u32,
     pub json: String,
     /// For a pull request, which travels alone: the files to upload first.
     pub uploads: Option<Vec<Upload>>,
     /// An earlier attempt may have arrived.
-    doubtful: bool,
+    pub doubtful: bool,
+}
+
+/// Which of a line's entries an attempt may take.
+#[derive(Clone, Debug, Default)]
+pub struct Pick {
+    /// The strands to pass over.
+    pub except: Vec<String>,
+    pub only_one: bool,
 }
 
 /// What an attempt showed about one parcel.
@@ -110,36 +125,58 @@ impl Verdict {
     }
 }
 
+fn read_parcel(row: &Row<'_>) -> Result<(Parcel, Envelope)> {
+    let parcel = Parcel {
+        id: row.parse(1)?,
+        json: row.get(2)?,
+        uploads: None,
+        doubtful: row.get(3)?,
+        attempts: row.get::<u32>(4)?.saturating_add(1),
+        strand: row.get(5)?,
+    };
+    Ok((parcel, row.json(2)?))
+}
+
 impl Tx<'_> {
     /// Takes the head of a line for one request, and records first that it may arrive.
-    pub fn take_parcels(&mut self, line: LineId, ends: &Addressing, now: Time) -> Result<Vec<Parcel>> {
+    /// For a pull request that is left to [`Self::release_parcel`].
+    pub fn take_parcels(
+        &mut self,
+        line: LineId,
+        ends: &Addressing,
+        pick: &Pick,
+        now: Time,
+    ) -> Result<Vec<Parcel>> {
         self.expire_outbox(now)?;
-        let room = if ends.has(Addressing::TAILPOST) { Addressing::BATCH_ENVELOPES } else { 1 };
+        let room =
+            if ends.has(Addressing::TAILPOST) && !pick.only_one { Addressing::BATCH_ENVELOPES } else { 1 };
+        let next =
+            "SELECT seq, id, envelope, maybe_delivered, attempts, iif(strand = '', ?3, strand) AS whose
+            FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued' AND seq > ?2
+            AND (?4 = '[]' OR whose NOT IN (SELECT value FROM json_each(?4))) ORDER BY seq LIMIT 1";
+        let default_agent = ends.default_agent.as_deref().unwrap_or_default();
         let (mut parcels, mut bytes, mut after) = (Vec::new(), 0, 0);
         while parcels.len() < room {
-            let next = "SELECT seq, id, envelope, maybe_delivered FROM outbox INDEXED BY outbox_queue
-                WHERE line = ?1 AND state = 'queued' AND seq > ?2 ORDER BY seq LIMIT 1";
-            let Some(mut parcel) = self.one(next, (line.0, after), |row| {
-                Ok(Parcel {
-                    seq: row.get(0)?,
-                    id: row.parse(1)?,
-                    json: row.get(2)?,
-                    uploads: None,
-                    doubtful: row.get(3)?,
-                })
-            })?
+            let params = (line.0, after, default_agent, Json(&pick.except));
+            let Some((seq, read)) = self.one(next, params, |row| Ok((row.get(0)?, read_parcel(&row))))?
             else {
                 break;
             };
-            after = parcel.seq;
-            let mut envelope: Envelope = serde_json::from_str(&parcel.json)?;
+            after = seq;
+            let (mut parcel, mut envelope) = match read {
+                Ok(read) => read,
+                Err(error) => {
+                    self.put_aside(Kind::Sent, seq, &error, now)?;
+                    continue;
+                }
+            };
             if let Some(obstacle) = ends.obstacle(&envelope) {
-                self.end(parcel.seq, Delivery::Refused, Some(obstacle), now)?;
+                self.end(&parcel.id, Delivery::Refused, Some(obstacle), now)?;
                 continue;
             }
-            if !parcel.doubtful && envelope.response.is_none() {
-                let offer = envelope.fetch.as_ref().map(|_| self.offer_of(&parcel.id)).transpose()?.flatten();
-                ends.address(&mut envelope, offer.and_then(|offer| Some(now + offer.ttl?)));
+            if (!parcel.doubtful || !envelope.is_addressed()) && envelope.response.is_none() {
+                let ttl = if envelope.fetch.is_some() { self.offer_ttl(&parcel.id)? } else { None };
+                ends.address(&mut envelope, ttl.map(|ttl| now + ttl));
                 parcel.json = envelope.to_json();
             }
             bytes += parcel.json.len() + 1;
@@ -147,13 +184,19 @@ impl Tx<'_> {
             if (bytes > Addressing::BATCH_BYTES || envelope.is_pull()) && !parcels.is_empty() {
                 break;
             }
-            let start = "UPDATE outbox SET maybe_delivered = 1, attempts = attempts + 1, envelope = ?2 WHERE seq = ?1";
-            self.run(start, (parcel.seq, &parcel.json))?;
+            let start = "UPDATE outbox SET maybe_delivered = maybe_delivered OR ?3, attempts = ?4, envelope = ?2 WHERE seq = ?1";
+            self.run(start, (seq, &parcel.json, !envelope.is_pull(), parcel.attempts))?;
             if parcels.push_mut(parcel).uploads.is_some() {
                 break;
             }
         }
         Ok(parcels)
+    }
+
+    /// Records that a pull request is about to be committed. Gives `false` if it has left the queue meanwhile.
+    pub fn release_parcel(&mut self, id: &MessageId, now: Time) -> Result<bool> {
+        self.expire_outbox(now)?;
+        Ok(self.run("UPDATE outbox SET maybe_delivered = 1 WHERE id = ?1 AND state = 'queued'", [id])? > 0)
     }
 
     /// Records an attempt's answer, one verdict for each parcel.
@@ -164,34 +207,50 @@ impl Tx<'_> {
         verdicts: &[Verdict],
         now: Time,
     ) -> Result<()> {
-        let mut setback = None;
-        for (parcel, verdict) in parcels.iter().zip(verdicts) {
-            if matches!(verdict, Verdict::Refused(_) | Verdict::Later(_)) && !parcel.doubtful {
-                self.run("UPDATE outbox SET maybe_delivered = 0 WHERE seq = ?1", [parcel.seq])?;
+        let mut is_set_back = false;
+        for (Parcel { id, attempts, doubtful, .. }, verdict) in parcels.iter().zip(verdicts) {
+            if matches!(verdict, Verdict::Refused(_) | Verdict::Later(_)) && !doubtful {
+                // Unless another courier has tried it since.
+                self.run(
+                    "UPDATE outbox SET maybe_delivered = 0 WHERE id = ?1 AND attempts = ?2",
+                    (id, attempts),
+                )?;
             }
             match verdict {
-                Verdict::Delivered(wake) => self.delivered(parcel.seq, wake.as_ref(), now)?,
-                Verdict::Refused(error) => self.end(parcel.seq, Delivery::Refused, Some(error), now)?,
+                Verdict::Delivered(wake) => self.delivered(id, wake.as_ref(), now)?,
+                Verdict::Refused(error) => self.end(id, Delivery::Refused, Some(error), now)?,
                 Verdict::Later(error) | Verdict::Unknown(error) => {
-                    self.note(&parcel.id, Event::Attempt, error, now)?;
-                    setback.get_or_insert(error.as_str());
+                    is_set_back = true;
+                    if self
+                        .run("UPDATE outbox SET error = ?2 WHERE id = ?1 AND state = 'queued'", (id, error))?
+                        > 0
+                    {
+                        self.note(id, Event::Attempt, error, now)?;
+                    }
                 }
             }
         }
-        self.set_line_error(line, setback, now)
+        if is_set_back { Ok(()) } else { self.set_line_error(line, None, now) }
     }
 
     /// Records an attempt that failed before anything was sent. It counts against the line's head.
     pub fn unreached(&mut self, line: LineId, error: &str, now: Time) -> Result<()> {
         let head = "UPDATE outbox SET attempts = attempts + 1 WHERE seq =
             (SELECT min(seq) FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued') RETURNING id";
-        if let Some(id) = self.one(head, [line.0], |row| row.parse(0))? {
+        if let Some(id) = self.all_readable(head, [line.0], |row| row.parse(0))?.pop() {
             self.note(&id, Event::Attempt, error, now)?;
         }
+        // What each entry met before is no longer why it waits.
+        self.run(
+            "UPDATE outbox INDEXED BY outbox_queue SET error = NULL WHERE line = ?1 AND state = 'queued' AND error IS NOT NULL
+             AND (SELECT error FROM lines WHERE id = ?1) IS NOT ?2",
+            (line.0, error),
+        )?;
         self.set_line_error(line, Some(error), now)
     }
 
-    fn set_line_error(&mut self, line: LineId, error: Option<&str>, now: Time) -> Result<()> {
+    /// Records why a line must wait, once all that could pass has been tried.
+    pub fn set_line_error(&mut self, line: LineId, error: Option<&str>, now: Time) -> Result<()> {
         let sql =
             "UPDATE lines SET error = ?2, failed_at = ?3 WHERE id = ?1 AND coalesce(error, ?2) IS NOT NULL";
         self.run(sql, (line.0, error, now.millis())).map(drop)

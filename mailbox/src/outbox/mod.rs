@@ -8,16 +8,17 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use backoff::backoff;
-pub use delivery::{Addressing, Parcel, Verdict};
+pub use delivery::{Addressing, Parcel, Pick, Verdict};
 pub use queue::Letter;
 use serde::Serialize;
 use tailpost_config::{Invalid, NodeId, Time};
 
+use crate::aside::Faults;
 use crate::envelope::LOCALHOST;
 use crate::inbox::{PAGE_BYTES, PAGE_ROWS};
 use crate::intake::WakeReport;
-use crate::store::Row;
-use crate::{Code, Db, Envelope, MessageId, Result};
+use crate::store::{Json, Row};
+use crate::{Cause, Code, Db, Envelope, MessageId, Result};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -30,6 +31,8 @@ pub enum Delivery {
     Refused,
     Expired,
     Cancelled,
+    /// It was queued when the store was saved, and may have been sent or cancelled since.
+    Held,
 }
 
 /// Where a line leads. A node is held by its id, so mail follows a rename and never a name.
@@ -94,10 +97,12 @@ pub struct Line {
     pub kicks: i64,
     /// Why and when the last attempt failed, unless one has worked since.
     pub failure: Option<(String, Time)>,
+    /// It carries responses, so the peer chose its port.
+    pub is_for_responses: bool,
 }
 
 const LINE_COLUMNS: &str =
-    "l.id, l.target, l.port, coalesce(p.name, l.target), l.kicks, l.error, l.failed_at";
+    "l.id, l.target, l.port, coalesce(p.name, l.target), l.kicks, l.error, l.failed_at, l.lane = 'responses'";
 const NAMED: &str = "LEFT JOIN peers p ON p.node = l.target";
 
 impl Line {
@@ -108,6 +113,7 @@ impl Line {
             name: row.get(3)?,
             kicks: row.get(4)?,
             failure: row.get::<Option<String>>(5)?.zip(row.maybe_time(6)?),
+            is_for_responses: row.get(7)?,
         })
     }
 }
@@ -127,30 +133,40 @@ pub struct Entry {
     pub created_at: Time,
     pub expires_at: Option<Time>,
     pub ended_at: Option<Time>,
+    /// When the offer of its files ends, unless the addressee is known to have them.
+    pub files_lapse_at: Option<Time>,
+    /// Why some of it cannot be read. Those parts are blank here.
+    pub fault: Option<String>,
 }
 
 fn select_entries(rest: &str) -> String {
     format!(
         "SELECT {LINE_COLUMNS}, o.seq, o.envelope, o.state, o.maybe_delivered, o.attempts,
-            iif(o.state = 'queued', coalesce(l.error, o.error), o.error), o.wake, o.created_at, o.expires_at, o.ended_at
+            iif(o.state = 'queued', coalesce(o.error, l.error), o.error), o.wake, o.created_at, o.expires_at, o.ended_at,
+            o.files_lapse_at, o.id
         FROM outbox o CROSS JOIN lines l ON l.id = o.line {NAMED} {rest}"
     )
 }
 
 impl Entry {
     fn read(row: &Row<'_>) -> Result<Self> {
+        let (id, created_at, mut faults) = (row.parse(19)?, row.time(15)?, Faults::default());
+        let envelope =
+            faults.or_none(row.json::<Envelope>(9)).unwrap_or_else(|| Envelope::blank(id, created_at));
         Ok(Self {
             line: Line::read(row)?,
-            seq: row.get(7)?,
-            envelope: row.json(8)?,
-            state: row.parse(9)?,
-            maybe_delivered: row.get(10)?,
-            attempts: row.get(11)?,
-            error: row.get(12)?,
-            wake: row.json(13)?,
-            created_at: row.time(14)?,
-            expires_at: row.maybe_time(15)?,
-            ended_at: row.maybe_time(16)?,
+            seq: row.get(8)?,
+            envelope,
+            state: row.parse(10)?,
+            maybe_delivered: row.get(11)?,
+            attempts: row.get(12)?,
+            error: faults.or_none(row.get(13)).flatten(),
+            wake: faults.or_none(row.json(14)).flatten(),
+            created_at,
+            expires_at: row.maybe_time(16)?,
+            ended_at: row.maybe_time(17)?,
+            files_lapse_at: row.maybe_time(18)?,
+            fault: faults.0,
         })
     }
 
@@ -160,6 +176,11 @@ impl Entry {
 
     pub fn may_have_arrived(&self) -> bool {
         self.state == Delivery::Delivered || self.maybe_delivered
+    }
+
+    /// Whether the offer of its files has ended, with no sign that the addressee has them.
+    pub fn files_lapsed(&self, now: Time) -> bool {
+        self.files_lapse_at.is_some_and(|at| at <= now)
     }
 
     /// It has left the queue, and certainly did not arrive.
@@ -178,6 +199,11 @@ impl Db<'_> {
         self.one(&select_entries("WHERE o.id = ?1"), [id], |row| Entry::read(&row))
     }
 
+    pub(crate) fn entry_at(&self, seq: i64) -> Result<Entry> {
+        self.one(&select_entries("WHERE o.seq = ?1"), [seq], |row| Entry::read(&row))?
+            .ok_or_else(|| Cause::Row.because("its line is missing from the store"))
+    }
+
     /// The entry whose id is `typed`, or starts with it.
     pub fn find_entry(&self, typed: &str) -> Result<Entry> {
         let found = self.complete_id("outbox", typed)?.map(|id| self.entry(&id)).transpose()?.flatten();
@@ -193,7 +219,7 @@ impl Db<'_> {
         let sql =
             select_entries(&format!("WHERE {} AND o.seq > ?2 ORDER BY o.seq LIMIT ?3", in_state(state)));
         let mut bytes = 0;
-        self.until(
+        self.readable_until(
             &sql,
             (state.map(<&str>::from), after, PAGE_ROWS),
             |row| Entry::read(&row),
@@ -217,22 +243,34 @@ impl Db<'_> {
     }
 
     pub(crate) fn lines_where(&self, condition: &str) -> Result<Vec<Line>> {
-        self.all(&format!("SELECT {LINE_COLUMNS} FROM lines l {NAMED} WHERE {condition}"), [], |row| {
-            Line::read(&row)
-        })
+        self.all_readable(
+            &format!("SELECT {LINE_COLUMNS} FROM lines l {NAMED} WHERE {condition}"),
+            [],
+            |row| Line::read(&row),
+        )
     }
 
-    /// Whether a line has an entry queued at or before `seq`.
-    pub fn has_queued(&self, line: LineId, seq: i64) -> Result<bool> {
-        let sql =
-            "SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued' AND seq <= ?2";
-        Ok(self.one(sql, (line.0, seq), |_| Ok(()))?.is_some())
+    /// Whether a line has anything queued, but for the strands in `except`.
+    pub fn has_queued(&self, line: LineId, except: &[String]) -> Result<bool> {
+        let sql = "SELECT 1 FROM outbox INDEXED BY outbox_queue WHERE line = ?1 AND state = 'queued'
+            AND strand NOT IN (SELECT value FROM json_each(?2))";
+        Ok(self.one(sql, (line.0, Json(except)), |_| Ok(()))?.is_some())
+    }
+
+    pub fn is_queued(&self, id: &MessageId) -> Result<bool> {
+        Ok(self.one("SELECT 1 FROM outbox WHERE id = ?1 AND state = 'queued'", [id], |_| Ok(()))?.is_some())
+    }
+
+    pub fn is_cancelled(&self, id: &MessageId) -> Result<bool> {
+        Ok(self
+            .one("SELECT 1 FROM outbox WHERE id = ?1 AND state = 'cancelled'", [id], |_| Ok(()))?
+            .is_some())
     }
 
     /// Whether a line has a pull request's files to upload.
     pub fn has_upload_queued(&self, line: LineId) -> Result<bool> {
         let sql = "SELECT 1 FROM outbox o INDEXED BY outbox_queue JOIN offers USING (id)
-            WHERE line = ?1 AND state = 'queued' AND envelope ->> '$.request.transport' = 'pull'";
+            WHERE line = ?1 AND state = 'queued' AND iif(json_valid(envelope), envelope ->> '$.request.transport', '') = 'pull'";
         Ok(self.one(sql, [line.0], |_| Ok(()))?.is_some())
     }
 

@@ -4,6 +4,7 @@ use rusqlite::params;
 use tailpost_config::{Config, Time};
 
 use super::{Delivery, Entry, LineId, Route, Target};
+use crate::aside::Kind;
 use crate::files::Attached;
 use crate::history::Event;
 use crate::intake::{self, Arrival, WakeReport};
@@ -42,11 +43,14 @@ impl Tx<'_> {
             return Err(intake::too_large(config));
         }
         envelope.check()?;
+        if envelope.ext.is_some() {
+            crate::envelope::check_shape(&json)?;
+        }
         self.check_space(json.len() as u64, config.min_free_bytes)?;
 
         let line = self.line_to(route, "mail")?;
         let expires_at = envelope.deadline().unwrap_or(now + config.outbox_give_up.0);
-        let seq = self.enqueue(line, &envelope.id, &json, Some(expires_at), now)?;
+        self.enqueue(line, &envelope, &json, expires_at, now)?;
         if let Some(files) = &files {
             self.offer(&envelope.id, &route.target, files, false)?;
         }
@@ -55,36 +59,44 @@ impl Tx<'_> {
         }
         if route.target == Target::Local {
             let accepted = self.accept(config, &Arrival::local(config, &envelope, now)?, now)?;
-            self.delivered(seq, accepted.wake.as_ref(), now)?;
+            self.delivered(&envelope.id, accepted.wake.as_ref(), now)?;
         }
         self.find_entry(envelope.id.as_str())
     }
 
-    /// Responses have a line of their own, ignore quotas and never expire.
+    /// Responses have a line of their own, and ignore quotas. One that expires can still be polled for.
     pub(crate) fn queue_response(
         &mut self,
+        config: &Config,
         route: &Route,
-        id: &MessageId,
+        response: &Envelope,
         json: &str,
         now: Time,
     ) -> Result<()> {
         let line = self.line_to(route, "responses")?;
-        self.enqueue(line, id, json, None, now).map(drop)
+        self.enqueue(line, response, json, now + config.outbox_give_up.0, now).map(drop)
     }
 
     pub(crate) fn enqueue(
         &mut self,
         line: LineId,
-        id: &MessageId,
+        envelope: &Envelope,
         json: &str,
-        expires_at: Option<Time>,
+        expires_at: Time,
         now: Time,
     ) -> Result<i64> {
         self.effects.outbox = true;
-        self.run("UPDATE lines SET queued = queued + 1, kicks = kicks + 1 WHERE id = ?1", [line.0])?;
+        let strand = match &envelope.reply_to {
+            Some(request) if envelope.response.is_some() => request.to_string(),
+            _ => envelope.agent_name().map(|agent| agent.to_string()).unwrap_or_default(),
+        };
         self.run(
-            "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope) VALUES (?1, ?2, 'queued', ?3, ?4, ?5)",
-            params![id, line.0, now.millis(), expires_at.map(Time::millis), json],
+            "UPDATE lines SET queued = queued + 1, kicks = kicks + 1, retired = 0 WHERE id = ?1",
+            [line.0],
+        )?;
+        self.run(
+            "INSERT INTO outbox (id, line, state, created_at, expires_at, envelope, strand) VALUES (?1, ?2, 'queued', ?3, ?4, ?5, ?6)",
+            params![envelope.id, line.0, now.millis(), expires_at.millis(), json, strand],
         )?;
         Ok(self.last_row())
     }
@@ -93,6 +105,11 @@ impl Tx<'_> {
     pub fn retry(&mut self, config: &Config, entry: &Entry, now: Time) -> Result<()> {
         if entry.state == Delivery::Delivered {
             return Err(Code::WrongState.because(format!("{} was already delivered", entry.id())));
+        }
+        if let Some(fault) = &entry.fault {
+            return Err(Code::WrongState
+                .because(format!("{} cannot be read: {fault}", entry.id()))
+                .hint("send it anew"));
         }
         if entry.envelope.from.is_empty() {
             return Err(Code::NotFound.because(format!("{} has been pruned", entry.id())));
@@ -106,11 +123,10 @@ impl Tx<'_> {
             if entry.envelope.file_count() > 0 {
                 self.stop_offer_clock(entry.id())?;
             }
-            let expires_at =
-                entry.expires_at.map(|_| entry.envelope.deadline().unwrap_or(now + config.outbox_give_up.0));
+            let expires_at = entry.envelope.deadline().unwrap_or(now + config.outbox_give_up.0);
             self.run(
                 "UPDATE outbox SET state = 'queued', error = NULL, ended_at = NULL, expires_at = ?2 WHERE seq = ?1",
-                (entry.seq, expires_at.map(Time::millis)),
+                (entry.seq, expires_at.millis()),
             )?;
             self.note(entry.id(), Event::Retried, &format!("it had been {}", entry.state), now)?;
         }
@@ -119,7 +135,7 @@ impl Tx<'_> {
 
     pub fn cancel(&mut self, entry: &Entry, now: Time) -> Result<()> {
         match entry.state {
-            Delivery::Queued => self.end(entry.seq, Delivery::Cancelled, None, now),
+            Delivery::Queued | Delivery::Held => self.end(entry.id(), Delivery::Cancelled, None, now),
             Delivery::Cancelled => Ok(()),
             state => Err(Code::WrongState.because(format!("{} is already {state}", entry.id()))),
         }
@@ -137,12 +153,16 @@ impl Tx<'_> {
 
     /// Gives up on what has waited too long.
     pub fn expire_outbox(&mut self, now: Time) -> Result<()> {
-        let sql = "SELECT o.seq, coalesce(l.error, o.error) FROM outbox o INDEXED BY outbox_expiry
-            CROSS JOIN lines l ON l.id = o.line WHERE o.state = 'queued' AND o.expires_at <= ?1";
-        for (seq, error) in
-            self.all(sql, [now.millis()], |row| Ok((row.get(0)?, row.get::<Option<String>>(1)?)))?
-        {
-            self.end(seq, Delivery::Expired, error.as_deref(), now)?;
+        let sql = "SELECT o.seq, o.id, coalesce(o.error, l.error) FROM outbox o INDEXED BY outbox_expiry
+            LEFT JOIN lines l ON l.id = o.line WHERE o.state = 'queued' AND o.expires_at <= ?1";
+        let read = |row: crate::store::Row<'_>| {
+            Ok((row.get(0)?, row.parse(1), row.get::<Option<String>>(2).unwrap_or_default()))
+        };
+        for (seq, id, error) in self.all(sql, [now.millis()], read)? {
+            match id {
+                Ok(id) => self.end(&id, Delivery::Expired, error.as_deref(), now)?,
+                Err(error) => self.put_aside(Kind::Sent, seq, &error, now)?,
+            }
         }
         Ok(())
     }
@@ -158,33 +178,41 @@ impl Tx<'_> {
     }
 
     /// Proof of arrival outweighs a cancel or an expiry that came while the attempt was under way.
-    pub(crate) fn delivered(&mut self, seq: i64, wake: Option<&WakeReport>, now: Time) -> Result<()> {
-        let sql = "UPDATE outbox SET state = 'delivered', error = NULL, wake = coalesce(?2, wake), ended_at = ?3 WHERE seq = ?1";
-        self.run(sql, (seq, wake.map(Json), now.millis()))?;
-        self.follow_up(seq, true, now)
+    /// It goes by the id, because the entry may have been pruned since, and its row given to another.
+    pub(crate) fn delivered(&mut self, id: &MessageId, wake: Option<&WakeReport>, now: Time) -> Result<()> {
+        let sql = "UPDATE outbox SET state = 'delivered', error = NULL, wake = coalesce(?2, wake), ended_at = ?3 WHERE id = ?1";
+        self.run(sql, (id, wake.map(Json), now.millis()))?;
+        self.follow_up(id, true, now)
     }
 
-    pub(crate) fn end(&mut self, seq: i64, state: Delivery, error: Option<&str>, now: Time) -> Result<()> {
-        let sql =
-            "UPDATE outbox SET state = ?2, error = ?3, ended_at = ?4 WHERE seq = ?1 AND state = 'queued'";
-        if self.run(sql, (seq, <&str>::from(state), error, now.millis()))? > 0 {
-            self.follow_up(seq, false, now)?;
+    pub(crate) fn end(
+        &mut self,
+        id: &MessageId,
+        state: Delivery,
+        error: Option<&str>,
+        now: Time,
+    ) -> Result<()> {
+        let sql = "UPDATE outbox SET state = ?2, error = ?3, ended_at = ?4 WHERE id = ?1 AND state IN ('queued', 'held')";
+        if self.run(sql, (id, <&str>::from(state), error, now.millis()))? > 0 {
+            self.follow_up(id, false, now)?;
         }
         Ok(())
     }
 
     /// An entry has left the queue, which matters to its files and its request.
-    fn follow_up(&mut self, seq: i64, delivered: bool, now: Time) -> Result<()> {
-        let sql = "SELECT id, EXISTS (SELECT 1 FROM offers WHERE id = o.id),
-            EXISTS (SELECT 1 FROM requests WHERE id = o.id AND direction = 'outgoing') FROM outbox o WHERE seq = ?1";
-        let Some((id, has_files, is_request)) =
-            self.one(sql, [seq], |row| Ok((row.parse(0)?, row.get(1)?, row.get(2)?)))?
-        else {
-            return Ok(());
-        };
+    fn follow_up(&mut self, id: &MessageId, delivered: bool, now: Time) -> Result<()> {
+        let sql = "SELECT EXISTS (SELECT 1 FROM offers WHERE id = ?1),
+            (SELECT rowid FROM requests WHERE id = ?1 AND direction = 'outgoing')";
+        let (has_files, request) =
+            self.one(sql, [id], |row| Ok((row.get(0)?, row.get(1)?)))?.unwrap_or((false, None));
         if has_files {
-            self.start_offer_clock(&id, delivered, now)?;
+            self.start_offer_clock(id, delivered, now)?;
         }
-        if is_request { self.submission_ended(&id, now) } else { Ok(()) }
+        let Some(row) = request else { return Ok(()) };
+        // It writes once, and last, so a failure leaves nothing to undo.
+        match self.submission_ended(id, now) {
+            Err(error) if error.is_isolated() => self.put_aside(Kind::Request, row, &error, now),
+            ended => ended,
+        }
     }
 }

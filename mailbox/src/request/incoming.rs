@@ -110,6 +110,9 @@ impl Tx<'_> {
         request.due_at = None;
         match self.message(&request.id)? {
             Some(message) if !request.progress.has_ended() => {
+                if message.envelope.request.is_none() {
+                    message.require_whole()?;
+                }
                 let timeout = Answer::new(RequestState::TimedOut, TIMED_OUT);
                 self.emit(config, &(&message).into(), request, &timeout, now).map(drop)
             }
@@ -134,6 +137,7 @@ impl Tx<'_> {
         answer: &Answer,
         now: Time,
     ) -> Result<Responded> {
+        message.require_whole()?;
         let id = message.id();
         let mut request = self.incoming(message)?.ok_or_else(|| {
             Code::WrongState
@@ -186,7 +190,7 @@ impl Tx<'_> {
         };
         for response in std::mem::take(&mut request.notes.queued) {
             if let Some(entry) = self.entry(&response)?.filter(|entry| entry.state != Delivery::Delivered) {
-                self.delivered(entry.seq, None, now)?;
+                self.delivered(entry.id(), None, now)?;
             }
         }
         self.save_request(&request)
@@ -214,8 +218,9 @@ impl Tx<'_> {
             }
             Some(asking) if !asked.envelope.is_pull() => {
                 self.queue_response(
+                    config,
                     &Route { target, port: asking.reply_port.get() },
-                    &envelope.id,
+                    &envelope,
                     &json,
                     now,
                 )?;

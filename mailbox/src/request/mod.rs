@@ -15,10 +15,11 @@ pub use staging::Prepared;
 use tailpost_config::{Config, Time};
 pub use view::{Submission, View};
 
+use crate::aside::Kind;
 use crate::inbox::PAGE_ROWS;
 use crate::outbox::LineId;
 use crate::store::{Json, Row};
-use crate::{Code, Db, MessageId, Result, Tx};
+use crate::{Cause, Code, Db, MessageId, Result, Tx};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -46,6 +47,8 @@ pub struct Request {
     pub(crate) due_at: Option<Time>,
     /// The line whose peer should be asked for news.
     pub poll: Option<LineId>,
+    /// It is overdue, and no timeout is stored until the peer has been asked, or tried in vain until this.
+    pub ask_until: Option<Time>,
 }
 
 /// Bookkeeping that is no part of the request's state.
@@ -70,10 +73,16 @@ pub(crate) struct Notes {
     /// The answerer's responses that were put in the outbox.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub queued: Vec<MessageId>,
+    /// The responses before the result that the asker still keeps, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept: Vec<MessageId>,
+    /// The first of those that came after it, so that a repeat is known.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub overtaken: Vec<MessageId>,
 }
 
 const SELECT: &str =
-    "SELECT rowid, id, direction, deadline, progress, latest, notes, due_at, poll FROM requests";
+    "SELECT rowid, id, direction, deadline, progress, latest, notes, due_at, poll, ask_until FROM requests";
 
 impl Request {
     pub(crate) fn new(id: &MessageId, direction: Direction, deadline: Time) -> Self {
@@ -88,6 +97,7 @@ impl Request {
             notes,
             due_at: Some(deadline),
             poll: None,
+            ask_until: None,
         }
     }
 
@@ -102,6 +112,7 @@ impl Request {
             notes: row.json(6)?,
             due_at: row.maybe_time(7)?,
             poll: row.get::<Option<i64>>(8)?.map(LineId),
+            ask_until: row.maybe_time(9)?,
         })
     }
 
@@ -119,6 +130,11 @@ impl Db<'_> {
         )
     }
 
+    pub(crate) fn request_at(&self, row: i64) -> Result<Request> {
+        self.one(&format!("{SELECT} WHERE rowid = ?1"), [row], |row| Request::read(&row))?
+            .ok_or_else(|| Cause::Row.because("the request is missing from the store"))
+    }
+
     /// The request whose id is `typed`, or starts with it. Given no direction, our own comes first.
     pub fn find_request(&self, typed: &str, direction: Option<Direction>) -> Result<Request> {
         let directions = direction.map_or(vec![Direction::Outgoing, Direction::Incoming], |only| vec![only]);
@@ -133,10 +149,15 @@ impl Db<'_> {
         })
     }
 
-    /// The next requests before the cursor, newest first. An empty page is the end.
-    pub fn request_page(&self, before: i64, limit: u32) -> Result<Vec<Request>> {
-        let sql = format!("{SELECT} WHERE rowid < ?1 ORDER BY rowid DESC LIMIT ?2");
-        self.all(&sql, (before, limit.min(PAGE_ROWS / 8)), |row| Request::read(&row))
+    /// The next requests before the cursor, newest first, each with its own cursor. An empty page is the end.
+    pub fn request_page(&self, before: i64, limit: u32, now: Time) -> Result<Vec<(i64, View)>> {
+        let mut room = limit.min(PAGE_ROWS / 8);
+        let sql = format!("{SELECT} WHERE rowid < ?1 AND ?2 > 0 ORDER BY rowid DESC");
+        let read = |row: Row<'_>| Ok((row.get(0)?, self.view(Request::read(&row)?, now)?));
+        self.readable_until(&sql, (before, room), read, |_| {
+            room -= 1;
+            room == 0
+        })
     }
 
     /// When [`Tx::tick_requests`] next has something to do.
@@ -151,13 +172,16 @@ impl Tx<'_> {
     /// Stores the timeouts that are due, and tells askers of endings. It does a bounded amount at a time.
     pub fn tick_requests(&mut self, config: &Config, now: Time) -> Result<()> {
         self.expire_outbox(now)?;
-        let sql = format!("{SELECT} WHERE due_at <= ?1 ORDER BY due_at LIMIT {PAGE_ROWS}");
-        for mut request in self.all(&sql, [now.millis()], |row| Request::read(&row))? {
-            match request.direction {
-                Direction::Incoming => self.tick_incoming(config, &mut request, now)?,
-                Direction::Outgoing => self.tick_outgoing(config, &mut request, now)?,
-            }
-            self.save_request(&request)?;
+        let sql = format!("SELECT rowid FROM requests WHERE due_at <= ?1 ORDER BY due_at LIMIT {PAGE_ROWS}");
+        for row in self.all(&sql, [now.millis()], |row| row.get(0))? {
+            self.advance((Kind::Request, row), now, |tx| {
+                let mut request = tx.request_at(row)?;
+                match request.direction {
+                    Direction::Incoming => tx.tick_incoming(config, &mut request, now)?,
+                    Direction::Outgoing => tx.tick_outgoing(config, &mut request, now)?,
+                }
+                tx.save_request(&request)
+            })?;
         }
         Ok(())
     }
@@ -169,10 +193,9 @@ impl Tx<'_> {
             self.run(sql, [<&str>::from(request.direction)])?;
         }
         let sql = if request.row == 0 {
-            "INSERT INTO requests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)"
+            "INSERT INTO requests VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)"
         } else {
-            "UPDATE requests SET progress = ?4, latest = ?5, notes = ?6, due_at = ?7, poll = ?8
-            WHERE id = ?1 AND direction = ?2"
+            "UPDATE requests SET progress = ?4, latest = ?5, notes = ?6, due_at = ?7, poll = ?8, ask_until = ?9 WHERE id = ?1 AND direction = ?2"
         };
         self.run(
             sql,
@@ -185,6 +208,7 @@ impl Tx<'_> {
                 Json(&request.notes),
                 request.due_at.map(Time::millis),
                 request.poll.map(|line| line.0),
+                request.ask_until.map(Time::millis),
             ],
         )
         .map(drop)

@@ -83,10 +83,11 @@ impl Progress {
             RequestState::TimedOut => self.handle_timeout(at),
             _ => {}
         }
-        if seq <= self.seq || self.state.is_final() {
+        // An answerer that has lost some of its store may number its result too low.
+        if self.state.is_final() || (seq <= self.seq && !state.is_final()) {
             return false;
         }
-        self.seq = seq;
+        self.seq = self.seq.max(seq);
         if state.is_final() {
             (self.final_at, self.final_response_id) = (Some(at), Some(id.clone()));
         }
@@ -104,8 +105,9 @@ impl Progress {
         }
     }
 
+    /// By when the result was given, however long it then took to arrive.
     pub fn is_late(&self, deadline: Time) -> bool {
-        self.final_at.is_some_and(|at| self.timed_out_at.is_some() || at > deadline)
+        self.final_at.is_some_and(|at| at >= deadline)
     }
 
     /// Whether the request has an outcome or a stored timeout.
@@ -152,7 +154,7 @@ mod tests {
             prop_assert_eq!(shuffled, after(&responses, arrived));
 
             // Whatever else was lost, the last response alone settles the outcome.
-            let (whole, deadline) = (after(&responses, 0..responses.len()), 1000 * (i64::try_from(runs).unwrap() + 2));
+            let (whole, deadline) = (after(&responses, 0..responses.len()), 1000 * (i64::try_from(runs).unwrap() + 3));
             let outcome = |p: &Progress| (p.state, p.seq, p.final_response_id.clone(), p.is_late(Time::from_millis(deadline)));
             prop_assert_eq!(outcome(&with_last), outcome(&whole));
             prop_assert_eq!(whole.is_late(Time::from_millis(deadline)), timed_out && last.is_some());
@@ -162,5 +164,18 @@ mod tests {
     #[test]
     fn a_final_state_is_never_replaced() {
         assert_eq!(after(&[Received, Failed, Completed], 0..3).state, Failed);
+    }
+
+    #[test]
+    fn a_result_counts_whatever_its_seq_and_a_timeout_seen_here_does_not_make_it_late() {
+        let (mut progress, deadline) = (after(&[Received, Running, Running], 0..3), Time::from_millis(9000));
+        progress.handle_timeout(deadline);
+        assert!(progress.handle_response(
+            &"the-result".parse().unwrap(),
+            Completed,
+            2,
+            Time::from_millis(8000)
+        ));
+        assert_eq!((progress.state, progress.seq, progress.is_late(deadline)), (Completed, 3, false));
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tailpost_config::{Config, Time};
 
 use super::incoming::late_on_arrival;
+use crate::account::{file_cost, signed};
 use crate::envelope::{Upload, same_value};
 use crate::intake::{Arrival, conflict};
 use crate::store::Json;
@@ -12,7 +13,6 @@ use crate::{Code, Db, Envelope, MessageId, Result, Sender, Tx};
 
 /// An upload that has stalled for this long is abandoned, whatever its deadline.
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
-const MOST_FOR_A_SENDER: u64 = 100;
 
 #[derive(Debug)]
 pub struct Prepared {
@@ -58,7 +58,15 @@ impl Db<'_> {
     /// Whether the folder of uploads for an id is still wanted.
     pub fn wants_uploads(&self, id: &MessageId, now: Time) -> Result<bool> {
         Ok(self.staged(id, now)?.is_some()
-            || self.message(id)?.is_some_and(|m| m.envelope.is_pull() && !m.files_fetched))
+            || self
+                .message(id)?
+                .is_some_and(|m| (m.envelope.is_pull() || m.fault.is_some()) && !m.files_fetched))
+    }
+
+    /// When a reservation ends, or with `None` the first of them.
+    pub fn staged_until(&self, id: Option<&MessageId>) -> Result<Option<Time>> {
+        let sql = "SELECT min(expires_at) FROM staging WHERE coalesce(id = ?1, 1)";
+        Ok(self.one(sql, [id], |row| row.maybe_time(0))?.flatten())
     }
 }
 
@@ -83,19 +91,21 @@ impl Tx<'_> {
         }
         crate::files::check_total(config, envelope.file_bytes())
             .map_err(|error| Code::Conflict.because(error))?;
-        let sql = "SELECT count(*), sum(bytes) FROM staging WHERE sender = ?1 AND expires_at > ?2";
-        let held =
-            self.one(sql, (&arrival.origin.key, now.millis()), |row| Ok((row.count(0)?, row.count(1)?)))?;
-        if held.is_some_and(|(count, bytes)| count >= MOST_FOR_A_SENDER || bytes > config.max_pending_bytes) {
-            return Err(Code::OverQuota
-                .because("too many of this sender's pull requests are waiting for their uploads"));
+        if self.one("SELECT 1 FROM staging WHERE id = ?1", [&envelope.id], |_| Ok(()))?.is_some() {
+            return Err(Code::OverQuota.because("the files of an earlier try are still being removed"));
         }
-        self.check_space(envelope.file_bytes(), config.min_free_bytes)?;
-        let (expires_at, bytes) =
-            (deadline.min(now + ABANDONED_AFTER), i64::try_from(envelope.file_bytes()).unwrap_or(i64::MAX));
+        let (sender, count, bytes) = (&arrival.origin.key, envelope.file_count(), envelope.file_bytes());
+        self.check_staging(config, sender)?;
+        self.check_mail(config, sender, arrival.json.len() as u64)?;
+        if count > 0 {
+            self.check_files(config, sender, (count, bytes), true, now)?;
+        }
+        let expires_at = deadline.min(now + ABANDONED_AFTER);
+        let cost = signed(file_cost(count, bytes)) + signed(arrival.json.len());
+        self.effects.litter = true;
         self.run(
-            "INSERT OR REPLACE INTO staging VALUES (?1, ?2, ?3, ?4, '[]', ?5)",
-            (&envelope.id, &arrival.origin.key, expires_at.millis(), bytes, &arrival.json),
+            "INSERT INTO staging VALUES (?1, ?2, ?3, ?4, '[]', ?5, ?6)",
+            (&envelope.id, sender, expires_at.millis(), cost, &arrival.json, signed(bytes)),
         )?;
         Ok(Prepared { is_new: true, committed: false, uploaded: Vec::new() })
     }
@@ -117,7 +127,8 @@ impl Tx<'_> {
             return Ok(false);
         }
         uploaded.push(upload.token.clone());
-        self.run("UPDATE staging SET uploaded = ?2 WHERE id = ?1", (id, Json(uploaded)))?;
+        let sql = "UPDATE staging SET uploaded = ?2, missing = max(0, missing - ?3) WHERE id = ?1";
+        self.run(sql, (id, Json(uploaded), signed(upload.size)))?;
         Ok(true)
     }
 
@@ -139,8 +150,12 @@ impl Tx<'_> {
         }
     }
 
-    /// Drops one reservation, and those that have expired.
-    pub fn unstage(&mut self, id: Option<&MessageId>, now: Time) -> Result<()> {
-        self.run("DELETE FROM staging WHERE id = ?1 OR expires_at <= ?2", (id, now.millis())).map(drop)
+    pub(crate) fn unstage(&mut self, id: &MessageId) -> Result<()> {
+        self.run("DELETE FROM staging WHERE id = ?1", [id]).map(drop)
+    }
+
+    /// Drops the reservations that had expired by `then`. Their files count until this, so they must be gone.
+    pub fn unstage_expired(&mut self, then: Time) -> Result<()> {
+        self.run("DELETE FROM staging WHERE expires_at <= ?1", [then.millis()]).map(drop)
     }
 }

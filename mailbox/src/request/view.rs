@@ -8,7 +8,7 @@ use super::{Direction, Request, RequestState};
 use crate::envelope::Transport;
 use crate::intake::WakeReport;
 use crate::outbox::{Delivery, Entry};
-use crate::{Code, Db, Envelope, MessageId, Result};
+use crate::{Cause, Db, Envelope, MessageId, Result};
 
 /// Whether the peer has taken an outgoing request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
@@ -80,7 +80,7 @@ impl View {
 
 impl Db<'_> {
     pub fn view(&self, request: Request, now: Time) -> Result<View> {
-        let missing = || Code::Storage.because(format!("the request {} has lost its message", request.id));
+        let missing = || Cause::Row.because(format!("the request {} has lost its message", request.id));
         let (entry, envelope, peer, port, wake) = if request.direction == Direction::Outgoing {
             let entry = self.entry(&request.id)?.ok_or_else(missing)?;
             let Entry { envelope, line, wake, .. } = entry.clone();

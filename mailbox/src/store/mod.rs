@@ -42,10 +42,12 @@ pub struct Effects {
     pub requests: bool,
     pub files: bool,
     pub events: bool,
+    pub litter: bool,
 }
 
 impl Effects {
-    pub const ALL: Self = Self { outbox: true, wakes: true, requests: true, files: true, events: true };
+    pub const ALL: Self =
+        Self { outbox: true, wakes: true, requests: true, files: true, events: true, litter: true };
 }
 
 /// A write transaction. Operations check first and write second, so a refusal leaves it clean.
@@ -195,12 +197,16 @@ impl Tx<'_> {
 
     /// Refuses new mail that would leave less than `reserve` bytes free.
     pub fn check_space(&mut self, adding: u64, reserve: u64) -> Result<()> {
-        let free = match self.free_bytes {
-            Some(free) => free,
-            None => self.db.1.free_bytes()?,
-        };
-        self.free_bytes = Some(home::room_left(free, adding, reserve)?);
+        self.free_bytes = Some(home::room_left(self.free_bytes()?, adding, reserve)?);
         Ok(())
+    }
+
+    /// What is free on the disk, less what this transaction has let in.
+    pub(crate) fn free_bytes(&mut self) -> Result<u64> {
+        match self.free_bytes {
+            Some(free) => Ok(free),
+            None => Ok(*self.free_bytes.insert(self.db.1.free_bytes()?)),
+        }
     }
 }
 

@@ -125,6 +125,32 @@ impl<'a> Db<'a> {
         self.until(sql, params, read, |_| false)
     }
 
+    /// Like [`Self::all`], but it goes on past a row that cannot be read.
+    pub(crate) fn all_readable<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.readable_until(sql, params, read, |_| false)
+    }
+
+    /// Like [`Self::until`], but it goes on past a row that cannot be read.
+    pub(crate) fn readable_until<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        mut read: impl FnMut(Row<'_>) -> Result<T>,
+        mut enough: impl FnMut(&T) -> bool,
+    ) -> Result<Vec<T>> {
+        let read = |row: Row<'_>| match read(row) {
+            Err(error) if error.is_isolated() => Ok(None),
+            read => read.map(Some),
+        };
+        let rows = self.until(sql, params, read, |row| row.as_ref().is_some_and(&mut enough))?;
+        Ok(rows.into_iter().flatten().collect())
+    }
+
     /// Reads rows up to and including the first for which `enough` holds.
     pub(crate) fn until<T>(
         &self,
@@ -149,7 +175,7 @@ impl<'a> Db<'a> {
         let sql = format!(
             "SELECT DISTINCT id FROM {table} WHERE id >= ?1 AND id < ?1 || '~' AND ?1 != '' ORDER BY id LIMIT 5"
         );
-        let ids: Vec<MessageId> = self.all(&sql, [typed], |row| row.parse(0))?;
+        let ids: Vec<MessageId> = self.all_readable(&sql, [typed], |row| row.parse(0))?;
         match ids.as_slice() {
             [first, _, ..] if first.as_str() != typed => Err(Code::Ambiguous
                 .because(format!("several ids start with '{typed}', such as {}", text::list(&ids)))

@@ -7,7 +7,7 @@ use crate::home::Bell;
 use crate::{Code, Home, Result};
 
 /// A released migration is never edited. The store's version is how many of them it has had.
-const MIGRATIONS: &[&str] = &[include_str!("001.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("001.sql"), include_str!("002.sql")];
 
 fn version(db: &Db<'_>) -> Result<usize> {
     let version = db.one("PRAGMA user_version", [], |row| row.get::<u32>(0))?.unwrap_or(0) as usize;
@@ -35,13 +35,24 @@ pub(super) fn prepare(connection: &Connection, home: &Home, role: Bell) -> Resul
     let from = version(&Db(connection, home))?;
     // An older daemon must not find the tables changed under it.
     let migrating = (1..MIGRATIONS.len()).contains(&from) && role == Bell::Command;
-    let _no_daemon = migrating.then(|| home.lock_daemon()).transpose()?;
+    let _no_daemon = migrating.then(|| home.lock_daemon()).transpose().map_err(|running| {
+        running.hint("it is older than this command, and must be restarted so that the store can be upgraded")
+    })?;
     if from == 0 {
         connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")?;
     }
-    for (version, sql) in (1..).zip(MIGRATIONS).skip(from) {
-        connection
-            .execute_batch(&format!("BEGIN IMMEDIATE; {sql}; PRAGMA user_version = {version}; COMMIT"))?;
+    migrate(connection, home, from)
+}
+
+/// Brings a store of the format `from` up to date, in one transaction.
+fn migrate(connection: &Connection, home: &Home, from: usize) -> Result<()> {
+    if from == MIGRATIONS.len() {
+        return Ok(());
     }
-    Ok(())
+    let (db, _not_stopped) = (Db(connection, home), super::pause::put_off());
+    db.run("BEGIN IMMEDIATE", [])?;
+    let _end = super::Rollback(Db(connection, home));
+    MIGRATIONS[from..].iter().try_for_each(|sql| connection.execute_batch(sql))?;
+    db.recount_accounts()?;
+    Ok(connection.execute_batch(&format!("PRAGMA user_version = {}; COMMIT", MIGRATIONS.len()))?)
 }

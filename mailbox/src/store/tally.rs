@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use tailpost_config::{AgentName, WakeLevel};
 
+use crate::account::Account;
 use crate::inbox::State;
 use crate::{Origin, Result, Tx};
 
 #[derive(Default)]
 pub(crate) struct Tally {
     lanes: Vec<Lane>,
-    /// Each sender's pending bytes, as they now stand.
-    backlogs: BTreeMap<String, i64>,
+    /// The accounts that have been looked at: as they are stored, and as they now stand.
+    accounts: BTreeMap<String, (Account, Account)>,
     /// The origin that was used last: its identity, its receiver and its row.
     origin: Option<(String, String, i64)>,
 }
@@ -46,30 +47,19 @@ impl Tx<'_> {
         Ok(self.tally.lanes.push_mut(Lane { agent: agent.cloned(), state, wake, row, change: 0 }).row)
     }
 
-    /// Counts a message of `bytes` into (`sign` 1) or out of (`sign` -1) a lane from [`Self::lane_row`].
-    pub(crate) fn count(&mut self, sender: &str, lane: i64, bytes: usize, sign: i64) -> Result<()> {
-        let Some(lane) = self.tally.lanes.iter_mut().find(|used| used.row == lane) else { return Ok(()) };
-        lane.change += sign;
-        // Archived mail counts too, or a sender could fill the disk with it.
-        if lane.state.is_pending() || lane.state == State::Archived {
-            self.backlog(sender)?;
-            if let Some(total) = self.tally.backlogs.get_mut(sender) {
-                *total += sign * i64::try_from(bytes).unwrap_or(0);
-            }
+    /// Counts a message into (`sign` 1) or out of (`sign` -1) a lane from [`Self::lane_row`].
+    pub(crate) fn count(&mut self, lane: i64, sign: i64) {
+        if let Some(lane) = self.tally.lanes.iter_mut().find(|used| used.row == lane) {
+            lane.change += sign;
         }
-        Ok(())
     }
 
-    /// Bytes of a sender's mail that are pending.
-    pub(crate) fn backlog(&mut self, sender: &str) -> Result<u64> {
-        let bytes = if let Some(bytes) = self.tally.backlogs.get(sender) {
-            *bytes
-        } else {
-            let stored =
-                self.one("SELECT bytes FROM backlogs WHERE sender = ?1", [sender], |row| row.get(0))?;
-            *self.tally.backlogs.entry(sender.into()).or_insert(stored.unwrap_or(0))
-        };
-        Ok(bytes.try_into().unwrap_or(0))
+    pub(crate) fn account(&mut self, sender: &str) -> Result<&mut Account> {
+        if !self.tally.accounts.contains_key(sender) {
+            let stored = self.stored_account(sender)?;
+            self.tally.accounts.insert(sender.into(), (stored, stored));
+        }
+        Ok(&mut self.tally.accounts.get_mut(sender).expect("it has just been added").1)
     }
 
     /// The row that stands for an origin, made if it is new.
@@ -101,14 +91,14 @@ impl Tx<'_> {
 
     /// Writes the totals. A query over `lanes` in the same transaction needs this first.
     pub(crate) fn flush(&mut self) -> Result<()> {
-        let Tally { lanes, backlogs, .. } = std::mem::take(&mut self.tally);
+        let Tally { lanes, accounts, .. } = std::mem::take(&mut self.tally);
         for lane in lanes.iter().filter(|lane| lane.change != 0) {
             self.run("UPDATE lanes SET count = count + ?2 WHERE id = ?1", (lane.row, lane.change))?;
         }
-        for backlog in backlogs {
+        for (sender, (_, now)) in accounts.iter().filter(|(_, (stored, now))| stored != now) {
             self.run(
-                "INSERT INTO backlogs VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = ?2 WHERE bytes != ?2",
-                backlog,
+                "INSERT INTO accounts VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET waiting = ?2, files = ?3, kept = ?4",
+                (sender, now.waiting, now.files, now.kept),
             )?;
         }
         Ok(())

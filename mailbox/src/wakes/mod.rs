@@ -9,6 +9,7 @@ use serde::Serialize;
 use tailpost_config::wake::PeerCap;
 use tailpost_config::{Adapter, Config, Time, WakeLevel, access};
 
+use crate::aside::Kind;
 use crate::history::Event;
 use crate::inbox::{Message, State};
 use crate::store::{Json, Row};
@@ -141,7 +142,7 @@ impl Db<'_> {
             "{} ORDER BY due, seq LIMIT ?2",
             ["due", "retry", "deferred"].map(of).join(" UNION ALL ")
         );
-        self.all(&sql, (Json(busy), limit, Json(monitored), now.millis()), |row| {
+        self.all_readable(&sql, (Json(busy), limit, Json(monitored), now.millis()), |row| {
             Ok(Owed { seq: row.get(0)?, agent: row.get(1)?, due_at: row.time(2)? })
         })
     }
@@ -193,6 +194,7 @@ impl Tx<'_> {
 
     /// Asks for one more run of the adapter, whatever the policy and the last run said.
     pub fn wake_again(&mut self, config: &Config, message: &Message, now: Time) -> Result<()> {
+        message.require_whole()?;
         let Some(adapter) = config.adapter_for_kind(message.to.agent.as_ref(), message.envelope.kind())
         else {
             let (whom, flag) = match &message.to.agent {
@@ -209,9 +211,14 @@ impl Tx<'_> {
 
     /// Records that an attempt is about to start. Gives `None` if none should.
     pub fn start_wake(&mut self, config: &Config, seq: i64, now: Time) -> Result<Option<(Message, Adapter)>> {
+        Ok(self.advance((Kind::Message, seq), now, |tx| tx.judge_wake(config, seq, now))?.flatten())
+    }
+
+    fn judge_wake(&mut self, config: &Config, seq: i64, now: Time) -> Result<Option<(Message, Adapter)>> {
         let sql = "SELECT by_hand FROM wakes WHERE seq = ?1 AND state IN ('due', 'retry', 'deferred')";
         let Some(by_hand) = self.one(sql, [seq], |row| row.get::<bool>(0))? else { return Ok(None) };
         let message = self.message_at(seq)?;
+        message.require_whole()?;
         let is_deferred =
             message.wake_delivery.as_ref().is_some_and(|wake| wake.state == WakeState::Deferred);
         let is_refused = |peer| {
@@ -284,7 +291,7 @@ impl Tx<'_> {
         let why = format!("one catch-up wake, for {}, stands for it", message.id());
         let sql = "SELECT seq FROM wakes WHERE state = 'deferred' AND agent = ?1 AND seq != ?2";
         for seq in self.all(sql, (message.agent(), message.seq), |row| row.get(0))? {
-            let other = self.message_at(seq)?;
+            let Ok(other) = self.message_at(seq) else { continue };
             if adapter(&other) == adapter(message) {
                 self.set_wake(&other, WakeState::Skipped, Some(&why), now, now)?;
             }
@@ -339,7 +346,9 @@ impl Tx<'_> {
     pub fn recover_wakes(&mut self, now: Time) -> Result<()> {
         for seq in self.all("SELECT seq FROM wakes WHERE state = 'running'", [], |row| row.get(0))? {
             let why = "the daemon stopped while the adapter ran";
-            self.set_wake(&self.message_at(seq)?, WakeState::Uncertain, Some(why), now, now)?;
+            self.advance((Kind::Message, seq), now, |tx| {
+                tx.set_wake(&tx.message_at(seq)?, WakeState::Uncertain, Some(why), now, now)
+            })?;
         }
         Ok(())
     }

@@ -1,13 +1,17 @@
 //! Choosing the next message for an agent, and claiming it.
 
+use std::collections::hash_map::{Entry, HashMap};
+
 use rusqlite::params;
 use tailpost_config::{AgentName, Config, Period, Time, access};
 
 use super::{Attempt, Run};
+use crate::aside::Kind;
 use crate::files::new_token;
 use crate::inbox::Message;
-use crate::store::Json;
-use crate::{Code, Db, Result, Sender, Tx};
+use crate::store::Row;
+
+use crate::{Cause, Code, Db, Result, Sender, Tx};
 
 /// Who asks for work, and on what terms.
 #[derive(Clone, Debug)]
@@ -28,44 +32,73 @@ pub struct Claim {
     pub token: String,
 }
 
+/// How far a claimant has looked in vain, so that it need not read the same mail after every commit.
+/// It holds for one claimant under one config.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Search {
+    returns: i64,
+    /// For `now` and for `batch`.
+    after: [i64; 2],
+}
+
 impl Db<'_> {
     /// The message that a claim would get: `now` first, then the oldest.
-    pub fn next_claimable(&self, config: &Config, claimant: &Claimant, now: Time) -> Result<Option<i64>> {
-        let barred = if claimant.run.is_some() {
-            self.barred_origins(config, claimant.agent.as_ref())?
-        } else {
-            Vec::new()
-        };
-        let sql = "SELECT m.seq FROM messages m INDEXED BY messages_by_lane
-            WHERE m.lane = (SELECT id FROM lanes WHERE (agent, state, wake) = (?1, 'ready', ?2))
-                AND m.origin NOT IN (SELECT value FROM json_each(?3))
-                AND NOT EXISTS (SELECT 1 FROM work w WHERE w.seq = m.seq AND w.due_at > ?4)
-                AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.id = m.id AND r.direction = 'incoming'
-                    AND (r.deadline <= ?4 OR r.due_at IS NULL
-                        -- Someone has said that it is running, without having claimed it.
-                        OR r.progress ->> 'state' = 'running' AND m.seq NOT IN (SELECT seq FROM work)))
-            ORDER BY m.seq LIMIT 1";
+    pub fn next_claimable(
+        &self,
+        config: &Config,
+        claimant: &Claimant,
+        search: &mut Search,
+        now: Time,
+    ) -> Result<Option<i64>> {
         let agent = claimant.agent.as_ref().map_or("", AgentName::as_str);
-        let levels = if claimant.wake_only { &["now"][..] } else { &["now", "batch"] };
-        let first_in = |level| {
-            self.one(sql, params![agent, level, Json(&barred), now.millis()], |row| row.get(0)).transpose()
+        let returns =
+            self.one("SELECT count FROM returns WHERE agent = ?1", [agent], |row| row.get(0))?.unwrap_or(0);
+        if returns != search.returns {
+            *search = Search { returns, ..Search::default() };
+        }
+        let sql = "SELECT m.seq, m.origin FROM messages m INDEXED BY messages_by_lane
+            WHERE m.lane = (SELECT id FROM lanes WHERE (agent, state, wake) = (?1, 'ready', ?2)) AND m.seq > ?3
+            AND NOT EXISTS (SELECT 1 FROM work w WHERE w.seq = m.seq AND w.due_at > ?4)
+            AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.id = m.id AND r.direction = 'incoming'
+                AND (r.deadline <= ?4 OR r.due_at IS NULL
+                    -- Someone has said that it is running, without having claimed it.
+                    OR iif(json_valid(r.progress), r.progress ->> 'state', '') = 'running'
+                        AND m.seq NOT IN (SELECT seq FROM work)))
+            ORDER BY m.seq";
+        let mut barred = HashMap::new();
+        let mut unless_barred = |row: Row<'_>| {
+            let is_barred = match barred.entry(row.get(1)?) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => {
+                    let is_barred = claimant.run.is_some()
+                        && self.is_barred(config, claimant.agent.as_ref(), *new.key())?;
+                    *new.insert(is_barred)
+                }
+            };
+            Ok(Some(row.get::<i64>(0)?).filter(|_| !is_barred))
         };
-        levels.iter().find_map(first_in).transpose()
+        let levels = if claimant.wake_only { &["now"][..] } else { &["now", "batch"] };
+        for (level, after) in levels.iter().zip(&mut search.after) {
+            let params = params![agent, level, *after, now.millis()];
+            if let Some(Some(seq)) = self.until(sql, params, &mut unless_barred, Option::is_some)?.pop() {
+                *after = seq - 1;
+                return Ok(Some(seq));
+            }
+            *after = self.last_seq()?;
+        }
+        Ok(None)
     }
 
     /// Running a command is more than storing a message, so the rules are applied again, as they are now.
-    fn barred_origins(&self, config: &Config, agent: Option<&AgentName>) -> Result<Vec<i64>> {
-        let is_open = config.agent(agent).accept_from.is_some();
-        let origins = self
-            .all("SELECT id, identity FROM origins", [], |row| Ok((row.get(0)?, row.json::<Sender>(1)?)))?;
-        let is_barred = |peer| {
-            !is_open || access::admit(config, peer).is_err() || access::accept(config, peer, agent).is_err()
-        };
-        Ok(origins
-            .iter()
-            .filter(|(_, sender)| sender.peer().is_some_and(is_barred))
-            .map(|(id, _)| *id)
-            .collect())
+    fn is_barred(&self, config: &Config, agent: Option<&AgentName>, origin: i64) -> Result<bool> {
+        let sql = "SELECT identity FROM origins WHERE id = ?1";
+        // Mail whose origin cannot be read is not claimed either, but set aside.
+        let sender = self.all_readable(sql, [origin], |row| row.json::<Sender>(0))?.pop();
+        Ok(sender.as_ref().and_then(Sender::peer).is_some_and(|peer| {
+            config.agent(agent).accept_from.is_none()
+                || access::admit(config, peer).is_err()
+                || access::accept(config, peer, agent).is_err()
+        }))
     }
 
     /// Fails if a message other than `own` has the resource.
@@ -81,26 +114,43 @@ impl Db<'_> {
 }
 
 impl Tx<'_> {
-    /// Claims the message `id`, or else the agent's next one.
+    /// Claims the agent's next message, going on from where `search` has got to.
+    pub fn claim_next(
+        &mut self,
+        config: &Config,
+        claimant: &Claimant,
+        mut search: Search,
+        now: Time,
+    ) -> Result<Option<Claim>> {
+        while let Some(seq) = self.next_claimable(config, claimant, &mut search, now)? {
+            match self.attempt(|tx| tx.claim(config, &tx.message_at(seq)?, claimant, now))? {
+                Err(error) if error.cause == Some(Cause::Row) => {
+                    self.put_aside(Kind::Message, seq, &error, now)?
+                }
+                claimed => return claimed.map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// A message is ready again, which a [`Search`] that has passed it must learn.
+    pub(super) fn note_return(&mut self, message: &Message) -> Result<()> {
+        let sql = "INSERT INTO returns VALUES (?1, 1) ON CONFLICT DO UPDATE SET count = count + 1";
+        self.run(sql, [message.agent()]).map(drop)
+    }
+
     pub fn claim(
         &mut self,
         config: &Config,
-        id: Option<&str>,
+        message: &Message,
         claimant: &Claimant,
         now: Time,
     ) -> Result<Claim> {
-        let message = match id {
-            Some(id) => self.find_message(id)?,
-            None => match self.next_claimable(config, claimant, now)? {
-                Some(seq) => self.message_at(seq)?,
-                None => return Err(Code::NothingToClaim.because("nothing to claim")),
-            },
-        };
         if claimant.agent.is_some() && message.to.agent.is_some() && message.to.agent != claimant.agent {
             return Err(Code::WrongState.because(format!("{} is for @{}", message.id(), message.agent())));
         }
         if self
-            .incoming(&message)?
+            .incoming(message)?
             .is_some_and(|request| request.progress.has_ended() || now >= request.deadline)
         {
             return Err(Code::NothingToClaim
@@ -108,7 +158,7 @@ impl Tx<'_> {
         }
         let token = new_token();
         let attempt = Attempt::new(claimant.lease, claimant.resource_key.clone(), claimant.run.clone(), now);
-        let message = self.step(config, &message, now, |work, state, _| {
+        let message = self.step(config, message, now, |work, state, _| {
             work.handle_claim(state, token.clone(), attempt, now)
         })?;
         Ok(Claim { message, token })

@@ -80,6 +80,16 @@ impl Work {
         Ok(self.renew(now))
     }
 
+    /// Forgets the attempt that `token` holds, as if it had never been made.
+    pub fn handle_unclaim(&mut self, state: State, token: &str) -> State {
+        if !self.holds(token) || state == State::Done {
+            return state;
+        }
+        self.attempts.pop();
+        self.token = None;
+        self.settle(State::Ready, None, None)
+    }
+
     pub fn handle_act(
         &mut self,
         state: State,

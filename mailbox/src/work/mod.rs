@@ -7,13 +7,14 @@ mod model;
 mod tests;
 mod workers;
 
-pub use claim::{Claim, Claimant};
+pub use claim::{Claim, Claimant, Search};
 pub use machine::{Act, Work};
 pub use model::{Attempt, Ending, Handoff, HandoffState, Hold, HoldReason, Outcome, Run, RunStatus};
 use rusqlite::params;
 use tailpost_config::{Agent, Config, Time};
 pub use workers::Worker;
 
+use crate::aside::Kind;
 use crate::inbox::{Message, State};
 use crate::request::{Answer, RequestState, Responded};
 use crate::store::{Json, Row};
@@ -64,7 +65,13 @@ impl Tx<'_> {
         token: Option<&str>,
         now: Time,
     ) -> Result<bool> {
-        if self.incoming(message)?.is_some_and(|request| !request.progress.has_ended()) {
+        let request = self.incoming(message);
+        let is_set_aside =
+            message.set_aside().is_some() || request.as_ref().is_err_and(|error| error.is_isolated());
+        if is_set_aside {
+            return self.ack_set_aside(message, now);
+        }
+        if request?.is_some_and(|request| !request.progress.has_ended()) {
             let id = message.id();
             return Err(Code::WrongState
                 .because(format!("{id} is a tracked request, and its asker is waiting for a result"))
@@ -72,6 +79,20 @@ impl Tx<'_> {
         }
         self.step(config, message, now, |work, state, _| work.handle_finish(state, token, None, now))?;
         Ok(message.state != State::Done)
+    }
+
+    /// No rule can be applied to what cannot be read, so this only ends it.
+    fn ack_set_aside(&mut self, message: &Message, now: Time) -> Result<bool> {
+        let why = crate::Cause::Row.because(message.set_aside().unwrap_or("its request cannot be read"));
+        self.put_aside(Kind::Message, message.seq, &why, now)?;
+        self.dismiss_all(message.id())?;
+        self.run("UPDATE work SET token = NULL, resource = NULL WHERE seq = ?1", [message.seq])?;
+        let message = self.message_at(message.seq)?;
+        let is_open = message.state.is_pending() || message.state == State::Archived;
+        if is_open {
+            self.move_to(&message, State::Done, now)?;
+        }
+        Ok(is_open)
     }
 
     /// Gives a message its outcome. A request's final response is part of the same transaction.
@@ -137,11 +158,20 @@ impl Tx<'_> {
         act: Act,
         now: Time,
     ) -> Result<Message> {
+        if let Act::Handoff(handoff, _) = &act {
+            crate::json::check(&serde_json::to_string(&handoff.notes)?)
+                .map_err(|why| Code::Usage.because(format!("the notes cannot be kept: {why}")))?;
+        }
         self.step(config, message, now, |work, state, agent| work.handle_act(state, token, act, agent, now))
     }
 
     pub fn requeue(&mut self, config: &Config, message: &Message, now: Time) -> Result<Message> {
         self.step(config, message, now, |work, state, _| work.handle_resolve(state, None, now))
+    }
+
+    /// Takes back a claim whose run never began, through no fault of the message.
+    pub fn unclaim(&mut self, config: &Config, message: &Message, token: &str, now: Time) -> Result<Message> {
+        self.step(config, message, now, |work, state, _| Ok(work.handle_unclaim(state, token)))
     }
 
     /// Holds work that was started with no claim here, so that nobody is given it again. It tells nobody.
@@ -179,8 +209,10 @@ impl Tx<'_> {
     /// Lapses the leases that have run out, and readies the retries that are due.
     pub fn tick_work(&mut self, config: &Config, now: Time) -> Result<()> {
         for seq in self.all("SELECT seq FROM work WHERE due_at <= ?1", [now.millis()], |row| row.get(0))? {
-            self.step(config, &self.message_at(seq)?, now, |work, state, agent| {
-                Ok(work.handle_tick(state, agent, now))
+            self.advance((Kind::Message, seq), now, |tx| {
+                tx.step(config, &tx.message_at(seq)?, now, |work, state, agent| {
+                    Ok(work.handle_tick(state, agent, now))
+                })
             })?;
         }
         Ok(())
@@ -194,6 +226,7 @@ impl Tx<'_> {
         now: Time,
         transition: impl FnOnce(&mut Work, State, &Agent) -> Result<State>,
     ) -> Result<Message> {
+        message.require_whole()?;
         if !State::LISTED.contains(&message.state) {
             return Err(Code::WrongState.because(format!(
                 "{} is a {}, which is not work",
@@ -210,6 +243,12 @@ impl Tx<'_> {
         }
         if state != message.state {
             self.move_to(message, state, now)?;
+        }
+        if state == State::Ready {
+            self.note_return(message)?;
+        }
+        if message.stuck.is_some() {
+            self.run("DELETE FROM set_aside WHERE id = ?1 AND kind = 'message'", [message.id()])?;
         }
         // A notice that fails must not breed another.
         if let Some(whom) = agent.escalate_to.as_ref().filter(|_| !message.is_notice())

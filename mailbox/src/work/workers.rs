@@ -1,9 +1,10 @@
 //! The `work` processes of this home. Each holds a lock, which ends however the process does.
 
 use serde::{Deserialize, Serialize};
-use tailpost_config::{AgentName, Config, Period, Time};
+use tailpost_config::{Agent, AgentName, Config, Period, Time};
 
 use super::{Run, RunStatus};
+use crate::aside::Kind;
 use crate::store::Json;
 use crate::{Db, Result, Tx};
 
@@ -24,7 +25,7 @@ impl Worker {
 impl Db<'_> {
     /// Some may have died since.
     pub fn workers(&self) -> Result<Vec<Worker>> {
-        self.all("SELECT json FROM workers", [], |row| row.json(0))
+        self.all_readable("SELECT json FROM workers", [], |row| row.json(0))
     }
 }
 
@@ -37,7 +38,7 @@ impl Tx<'_> {
     pub fn remove_worker(&mut self, config: &Config, id: &str, now: Time) -> Result<()> {
         const WHY: &str = "its worker died";
         for seq in self.all("SELECT seq FROM work WHERE worker = ?1", [id], |row| row.get(0))? {
-            self.step(config, &self.message_at(seq)?, now, |work, state, agent| {
+            let lapse = |work: &mut super::Work, state, agent: &Agent| {
                 if let Some(run) = work.attempts.last_mut().and_then(|attempt| attempt.run.as_mut()) {
                     *run = Run {
                         status: RunStatus::Interrupted,
@@ -47,7 +48,8 @@ impl Tx<'_> {
                     };
                 }
                 Ok(work.handle_lapse(state, WHY, agent, now))
-            })?;
+            };
+            self.advance((Kind::Message, seq), now, |tx| tx.step(config, &tx.message_at(seq)?, now, lapse))?;
         }
         self.run("DELETE FROM workers WHERE id = ?1", [id]).map(drop)
     }

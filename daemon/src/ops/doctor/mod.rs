@@ -1,5 +1,7 @@
 //! `doctor`: checks, each with a stable code and a fix.
 
+mod store;
+
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tailpost_config::{Config, Dest, Time, WakeLevel, lint, text};
 use tailpost_mailbox::outbox::Addressing;
-use tailpost_mailbox::{Cause, Code, Error, Result};
+use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Me;
 
 use crate::link::Failure;
@@ -79,7 +81,8 @@ impl App {
         self.check_daemon(me.as_ref(), &config, &mut found)?;
         self.check_settings(&config, &mut found);
         self.check_home(&config, &mut found);
-        self.check_write_lock(&mut found).await;
+
+        self.check_store(&mut found).await;
         if let Some(peer) = peer.filter(|_| me.is_some()) {
             self.check_peer(peer, &mut found).await;
         }
@@ -233,13 +236,6 @@ impl App {
                 "",
             )
         }));
-        let damage = self.read(|db| db.damage()).unwrap_or_else(|error| Some(error.to_string()));
-        found.0.extend(damage.map(|damage| Finding::damaged_store(&Code::Storage.because(damage))));
-    }
-
-    async fn check_write_lock(&self, found: &mut Findings) {
-        let locked = self.write(|_| Ok(())).await.err().filter(|error| error.cause == Some(Cause::Busy));
-        found.0.extend(locked.map(|error| Finding::of("store_locked", &error, "")));
     }
 
     async fn check_peer(&self, peer: &Dest, found: &mut Findings) {

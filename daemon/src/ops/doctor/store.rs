@@ -1,0 +1,76 @@
+//! What `doctor` finds by reading the whole store.
+
+use tailpost_mailbox::aside::{Kind, SetAside};
+use tailpost_mailbox::{Cause, Code, Result};
+
+use super::{Finding, Findings};
+use crate::App;
+
+/// Of many findings of one kind, only so many are spelled out.
+const MOST_NAMED: usize = 50;
+
+impl App {
+    pub(super) async fn check_store(&self, found: &mut Findings) {
+        let locked = self.write(|_| Ok(())).await.err().filter(|error| error.cause == Some(Cause::Busy));
+        found.0.extend(locked.map(|error| Finding::of("store_locked", &error, "")));
+        let damage = self.read(|db| db.damage()).unwrap_or_else(|error| Some(error.to_string()));
+        if let Some(damage) = damage {
+            return found.0.push(Finding::damaged_store(&Code::Storage.because(damage)));
+        }
+        if let Err(error) = self.check_rows(found).await.and_then(|()| self.check_senders(found)) {
+            found.0.push(Finding::of(
+                "store_unchecked",
+                &error,
+                "run `tailpost doctor` again once that has passed",
+            ));
+        }
+    }
+
+    /// Sets aside what cannot be read, as whatever came to it next would.
+    async fn check_rows(&self, found: &mut Findings) -> Result<()> {
+        for kind in Kind::ALL {
+            let mut next = Some(0);
+            while let Some(after) = next {
+                let searched = self.read(|db| db.search_unreadable(kind, after))?;
+                next = searched.next;
+                if !searched.unreadable.is_empty() {
+                    self.change(move |tx, _, now| {
+                        searched
+                            .unreadable
+                            .iter()
+                            .try_for_each(|(row, why)| tx.put_aside(kind, *row, why, now))
+                    })
+                    .await?;
+                }
+            }
+        }
+        let all = self.read(|db| db.set_aside())?;
+        for SetAside { kind, id, why } in all.iter().take(MOST_NAMED) {
+            let what = if *kind == Kind::Sent { "sent message".into() } else { kind.to_string() };
+            found.warn(
+                "set_aside",
+                format!("the {what} {id} is set aside: {why}"),
+                format!("`tailpost ack {id}` dismisses it"),
+            );
+        }
+        if all.len() > MOST_NAMED {
+            found.warn(
+                "set_aside",
+                format!("{} more rows are set aside", all.len() - MOST_NAMED),
+                "ack those above to see them",
+            );
+        }
+        Ok(())
+    }
+
+    fn check_senders(&self, found: &mut Findings) -> Result<()> {
+        for sender in self.at_limit()?.into_iter().take(MOST_NAMED) {
+            found.warn(
+                "sender_at_limit",
+                format!("{} is at its limit, so its mail may have to wait: {}", sender.sender, sender.reason),
+                "ack its pending mail, and remove what is archived or finished with `tailpost prune --older-than 1d --apply`",
+            );
+        }
+        Ok(())
+    }
+}
