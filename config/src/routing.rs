@@ -107,12 +107,14 @@ impl Router {
 
     /// The rules that were tried. The last has matched or failed, unless none did. A failure ends the search,
     /// since a later rule might take what was meant for this one.
-    pub fn trace(&self, event_json: &str) -> Vec<Tried> {
+    /// `starting` is told the place of each rule as it is begun. jq has no limits, so this may never return.
+    pub fn trace(&self, event_json: &str, starting: impl Fn(usize)) -> Vec<Tried> {
         let event = jaq_json::read::parse_single(event_json.as_bytes()).unwrap_or_default();
         let mut outputs =
             self.filter.id.run((Ctx::<JustLut<Val>>::new(&self.filter.lut, Vars::new([])), event));
         let mut tried = Vec::new();
-        for id in &self.ids {
+        for (place, id) in self.ids.iter().enumerate() {
+            starting(place);
             let (matched, error) = match outputs.next() {
                 Some(Ok(Val::Bool(matched))) => (matched, None),
                 Some(Ok(error)) => {
@@ -147,7 +149,7 @@ mod tests {
     fn the_search_ends_at_a_match_or_a_failure() {
         let rules = router(&["empty", ".a # comment", ".b | startswith(\"x\")", "true"]).unwrap();
         let ends = |event| {
-            rules.trace(event).pop().map(|last| (last.id, last.matched, last.error.is_some())).unwrap()
+            rules.trace(event, drop).pop().map(|last| (last.id, last.matched, last.error.is_some())).unwrap()
         };
         assert_eq!(ends(r#"{"a": 0}"#), (".a # comment".into(), true, false));
         assert_eq!(ends(r#"{"b": 1}"#), (".b | startswith(\"x\")".into(), false, true));

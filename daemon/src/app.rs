@@ -104,7 +104,8 @@ impl App {
     }
 
     pub(crate) fn unconfigured(home: Home, role: Bell) -> Result<Self> {
-        let store = Store::open(&home, role)?;
+        let mut store = Store::open(&home, role)?;
+        store.notice_restore(Time::now())?;
         let signals = Arc::new(Signals {
             changed: watch::Sender::new(()),
             outbox: Notify::new(),

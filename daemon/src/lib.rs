@@ -24,6 +24,7 @@ pub use app::App;
 pub use bell::Changes;
 pub use files::Fetched;
 pub use health::Report;
+pub use ingest::run_route_engine;
 pub use link::{AgentInfo, Info};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

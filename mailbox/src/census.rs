@@ -54,10 +54,14 @@ impl Db<'_> {
         Ok(self.one("SELECT sum(count) FROM lanes", [], |row| row.count(0))?.unwrap_or(0))
     }
 
-    /// What SQLite finds wrong with the store. It reads all of it.
-    pub fn damage(&self) -> Result<Option<String>> {
-        Ok(self
-            .one("PRAGMA quick_check(1)", [], |row| row.get::<String>(0))?
-            .filter(|verdict| verdict != "ok"))
+    /// Fails if SQLite finds the store damaged. It reads all of it, and if `thorough` compares each index too.
+    pub fn check_pages(&self, thorough: bool) -> Result<()> {
+        let sql = if thorough { "PRAGMA integrity_check(1)" } else { "PRAGMA quick_check(1)" };
+        match self.one(sql, [], |row| row.get::<String>(0))? {
+            Some(verdict) if verdict != "ok" => {
+                Err(crate::error::damaged(verdict.lines().last().unwrap_or_default()))
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -253,7 +253,7 @@ impl Db<'_> {
         if found.is_none()
             && let Ok(sent) = self.find_entry(typed)
         {
-            let (id, request) = (sent.id(), self.request(sent.id(), Direction::Outgoing)?);
+            let (id, request) = (sent.id(), self.request(sent.id(), Direction::Outgoing).ok().flatten());
             let hint = match request.and_then(|request| request.progress.final_response_id) {
                 Some(result) => format!("`show` and `fetch` take its result's id, {result}"),
                 None => format!("see `tailpost why {id}`"),

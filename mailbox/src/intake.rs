@@ -36,6 +36,8 @@ pub struct Arrival {
     pub(crate) door: Door,
     /// The port of the sender's own daemon, if it said.
     pub reply_port: Option<u16>,
+    /// Its sender says that it has never sent it before.
+    pub is_first_try: bool,
 }
 
 /// What a sender is told about waking.
@@ -149,6 +151,7 @@ impl Arrival {
             rule: cap.rule.map(ToString::to_string),
             door: Door::Sent,
             reply_port: None,
+            is_first_try: false,
         }
     }
 
@@ -200,11 +203,20 @@ impl Tx<'_> {
             self.owe_wake(seq, arrival.agent(), adapter, config.wake_attempts.get(), now)?;
             self.defer_wake(config, &self.message_at(seq)?, now)?;
         }
+        let may_be_repeat = !arrival.is_first_try
+            && arrival.origin.sender.peer().is_some()
+            && self.may_have_had(arrival.envelope.ts)?;
+        if may_be_repeat {
+            self.hold_arrival(seq, now)?;
+            wake.lower(WakeLevel::Batch, || {
+                "the receiver's store was restored, so this is held as a possible repeat".into()
+            });
+        }
         if arrival.envelope.is_pull() {
             self.unstage(arrival.id())?;
         }
         if let Some(deadline) = arrival.envelope.deadline()
-            && let Some(refusal) = self.open_incoming(config, arrival, deadline, now)?
+            && let Some(refusal) = self.open_incoming(config, arrival, deadline, may_be_repeat, now)?
         {
             self.leave_unheeded(seq)?;
             self.respond(config, &self.message_at(seq)?, None, &refusal, now)?;

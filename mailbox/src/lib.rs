@@ -1,8 +1,14 @@
 //! The envelope, the store, and the state machines over it. No network, and no clock: callers pass `now`.
 
+// For the trial that the tests share with a fuzz target.
+#[cfg(test)]
+extern crate self as tailpost_mailbox;
+
 pub mod account;
 pub mod aside;
 pub mod census;
+#[cfg(test)]
+mod doors;
 pub mod envelope;
 mod error;
 pub mod files;
@@ -21,6 +27,7 @@ pub mod peers;
 pub mod prune;
 pub mod record;
 pub mod request;
+pub mod restore;
 pub mod store;
 pub mod wakes;
 pub mod work;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 use tailpost_config::{Time, WakeLevel};
 
-use crate::account::signed;
+use crate::account::{Charge, signed};
 use crate::inbox::{Message, State};
 use crate::{Db, Envelope, MessageId, Result, Tx};
 
@@ -205,14 +205,24 @@ impl Tx<'_> {
             self.one("SELECT origin FROM messages WHERE seq = ?1", [seq], |row| row.get::<i64>(0))?;
         // Deleting and inserting, unlike an update, lets SQLite merge the emptied pages.
         snapshots.extend(self.delete_message(&message)?);
+        self.add_tombstone(*seq, origin, &message.charge.sender, &tombstone)?;
+        self.forget_history(id).map(|()| snapshots)
+    }
+
+    pub(crate) fn add_tombstone(
+        &mut self,
+        seq: i64,
+        origin: Option<i64>,
+        sender: &str,
+        stub: &Envelope,
+    ) -> Result<()> {
         let lane = self.lane_row(None, State::Pruned, WakeLevel::None)?;
         self.run(
             "INSERT INTO messages VALUES (?1, ?2, ?3, NULL, NULL, 'default', ?4, 0, NULL, ?5, NULL, NULL)",
-            (seq, id, lane, origin, tombstone.to_json()),
+            (seq, &stub.id, lane, origin, stub.to_json()),
         )?;
         self.count(lane, 1);
-        self.book(&message.charge, State::Pruned, 1)?;
-        self.forget_history(id).map(|()| snapshots)
+        self.book(&Charge { sender: sender.into(), bytes: 0, files: 0, unheeded: false }, State::Pruned, 1)
     }
 
     /// Removes a response without a trace. A newer message must be stored, or its `seq` would be used again.

@@ -54,12 +54,12 @@ fn on_demand(world: &World) -> Machine {
 }
 
 /// A peer whose answer to every download is `serve`'s.
-fn sender(world: &World, serve: impl Fn(&Reply) -> Vec<u8> + Send + Sync + 'static) -> Yobiru {
+pub fn sender(world: &World, serve: impl Fn(&Reply) -> Vec<u8> + Send + Sync + 'static) -> Yobiru {
     Yobiru::with(world, "old", move |request| request.target.starts_with("GET /f/").then(|| serve(request)))
 }
 
 /// Posts a message that offers files, each given as its name, its URL after the host, and its bytes.
-fn offer(from: &Yobiru, to: &Machine, files: &[(&str, &str, &[u8])]) -> String {
+pub fn offer(from: &Yobiru, to: &Machine, files: &[(&str, &str, &[u8])]) -> String {
     let item = |(name, place, bytes): &(&str, &str, &[u8])| {
         let url = format!("http://{}{place}", from.machine.dns_name());
         json!({"name": name, "url": url, "sha256": sha256(bytes), "size": bytes.len()})
@@ -313,4 +313,63 @@ fn the_daemon_prefetches_within_its_budget_and_from_the_usual_port() {
 
     drop(old);
     assert_eq!(contents(&server, &whole), [b"data"]);
+}
+
+#[test]
+fn by_default_an_offer_lasts_until_the_addressee_has_the_files() {
+    let world = World::new();
+    let (laptop, server) = (world.daemon("laptop", &json!({"outbox_ttl_hours": 0})), on_demand(&world));
+    write(&world, &[("report", b"kept")]);
+    laptop.error("send server here --file report --ttl-hours 0", "usage");
+    let id = laptop.id("send server here --file report");
+    let path = offered_path(&server, &id);
+    // A download that went out may not have arrived, so one that will be confirmed proves nothing.
+    for _ in 0..2 {
+        assert_eq!(
+            server.connect(&laptop).request(&format!("GET {path}"), &[("Tailpost-Port", "7766")], None).body,
+            b"kept"
+        );
+    }
+    assert_eq!(laptop.json("prune --older-than 0s --apply")["sent"], 0);
+    assert_eq!(contents(&server, &id), [b"kept"]);
+    assert_eq!(server.connect(&laptop).get(&path).status, 404);
+    assert_eq!(laptop.rows("outbox")[0]["files_lapsed"], Value::Null);
+
+    let path = offered_path(&server, &laptop.id("send server here --file report"));
+    assert_eq!(server.connect(&laptop).get(&path).body, b"kept");
+    eventually("an older peer's download to count", || {
+        laptop.rows("outbox").is_empty() || {
+            laptop.ok("prune --older-than 0s --apply");
+            false
+        }
+    });
+}
+
+#[test]
+fn both_sides_say_when_an_offer_has_lapsed() {
+    let world = World::new();
+    let (laptop, server) = (world.daemon("laptop", &json!({"outbox_give_up": "2s"})), on_demand(&world));
+    write(&world, &[("report", b"lost")]);
+    let id = laptop.id("send server here --file report");
+    eventually("the lapse", || laptop.rows("outbox")[0]["files_lapsed"] == true);
+    assert_eq!(server.rows("inbox")[0]["files_lapsed"], true);
+    for (machine, list) in [(&laptop, "outbox"), (&server, "inbox")] {
+        assert_has(machine.ok(list), "lapsed");
+        assert_has(machine.ok(&format!("why {id}")), "lapsed");
+    }
+    assert_has(server.error(&format!("fetch {id}"), "not_found"), "lapsed");
+}
+
+#[test]
+fn a_peer_that_uses_the_id_of_our_message_takes_nothing_from_it() {
+    let world = World::new();
+    let (laptop, server) = (world.daemon("laptop", &json!({})), on_demand(&world));
+    write(&world, &[("report", b"kept")]);
+    let id = laptop.id("send server here --file report");
+    assert_eq!(server.post(&laptop, &json!({"id": id, "text": "a namesake"})).status, 202);
+    assert_eq!(laptop.json(&format!("why {id}"))["state"], "delivered");
+    laptop.ok(&format!("ack {id}"));
+    assert_eq!(laptop.json("prune --older-than 0s --apply")["received"], 1);
+    assert_eq!(laptop.json(&format!("why {id}"))["state"], "delivered");
+    assert_eq!(contents(&server, &id), [b"kept"]);
 }

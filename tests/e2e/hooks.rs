@@ -104,7 +104,7 @@ fn two_secrets_are_valid_during_a_rotation_but_never_one_that_others_can_read() 
     assert_eq!(taken(), [false, true]);
     std::fs::set_permissions(&new, std::os::unix::fs::PermissionsExt::from_mode(0o644)).unwrap();
     assert_eq!(taken(), [false, false]);
-    assert_has(hub.log(), "not_private");
+    eventually("the log", || hub.log().contains("not_private"));
 }
 
 #[test]
@@ -274,4 +274,20 @@ fn each_answered_event_of_a_burst_is_routed_once_while_the_daemon_is_killed() {
     let distinct: HashSet<_> = titles.iter().collect();
     assert_eq!([distinct.len(), hub.rows("events").len()], [titles.len(); 2]);
     assert!(answered.iter().all(|title| distinct.contains(title)), "an answered event was lost");
+}
+
+#[test]
+fn callers_that_prove_nothing_make_room_for_a_genuine_delivery() {
+    let hub = Hub::start(&World::new(), |_| {});
+    let stall = |length: usize| {
+        let mut wire = Wire::new(TcpStream::connect(("127.0.0.1", hub.hooks)).unwrap());
+        let headers = [("X-Hub-Signature-256", "sha256=00"), ("Content-Length", &length.to_string())];
+        wire.send(&request_bytes("POST /hooks/gh", &headers, None));
+        wire
+    };
+    let mut stalled: Vec<_> = [vec![25 << 20], vec![1 << 20; 11]].concat().into_iter().map(stall).collect();
+    hub.request("POST /hooks/gh", &[], b"{}").assert_refused(401, "signature");
+    let body = json!({"pad": "x".repeat(2 << 20)}).to_string();
+    hub.deliver("gh", "ping", body.as_bytes());
+    assert!(stalled[0].receive().is_none(), "the one that had dawdled longest was not sent away");
 }

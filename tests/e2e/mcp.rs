@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use crate::assert_has;
 use crate::support::{Machine, Running, World, eventually};
 
-struct Client(Running);
+pub struct Client(Running);
 
 impl Client {
-    fn start(machine: &Machine, agent: &str) -> Self {
+    pub fn start(machine: &Machine, agent: &str) -> Self {
         let project = machine.world.path("project");
         std::fs::create_dir_all(&project).unwrap();
         let mut command = machine.command(&format!("mcp --agent {agent}"));
@@ -33,7 +33,7 @@ impl Client {
         serde_json::from_str::<Value>(&self.0.line()).unwrap()["result"].take()
     }
 
-    fn call(&mut self, tool: &str, arguments: &Value) -> Value {
+    pub fn call(&mut self, tool: &str, arguments: &Value) -> Value {
         self.ask("tools/call", &json!({"name": tool, "arguments": arguments}))["structuredContent"].take()
     }
 }

@@ -1,10 +1,16 @@
 //! Mail that cannot be delivered at once.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde_json::json;
 use tailpost_tailnet::sim::Link;
 
 use crate::assert_has;
+use crate::files::{offered_path, sha256, write};
+use crate::support::http::json_response;
 use crate::support::{World, eventually};
+use crate::yobiru::Yobiru;
 
 #[test]
 fn a_backlog_leaves_in_order_when_its_peer_returns_and_delays_nobody_else() {
@@ -126,4 +132,128 @@ fn a_sender_over_its_quota_waits_and_keeps_its_order() {
 
     server.ok(&format!("ack {}", ids[0]));
     eventually("the rest", || server.texts() == [&long, &long, "short"]);
+}
+
+/// A peer that takes pull requests, and keeps its answer to `slow` calls until it is let go.
+fn slow_peer(world: &World, slow: &'static str) -> (Yobiru, impl Fn() + use<>) {
+    let is_let_go = Arc::new(AtomicBool::new(false));
+    let let_go = is_let_go.clone();
+    let peer = Yobiru::with(world, "old", move |request| {
+        if request.target.starts_with(slow) && request.json()["text"] != "quick" {
+            eventually("the test to go on", || is_let_go.load(Ordering::SeqCst));
+        }
+        match request.target.split('/').collect::<Vec<_>>()[..] {
+            ["POST ", "requests", "prepare"] => {
+                Some(json_response(201, &json!({"ok": true, "id": request.json()["id"], "committed": false})))
+            }
+            ["PUT ", "requests", id, "uploads", token] => {
+                let (sha256, size) = (sha256(&request.body), request.body.len());
+                Some(json_response(
+                    201,
+                    &json!({"ok": true, "id": id, "token": token, "sha256": sha256, "size": size}),
+                ))
+            }
+            _ => None,
+        }
+    });
+    (peer, move || let_go.store(true, Ordering::SeqCst))
+}
+
+#[test]
+fn a_receipt_counts_for_its_own_message_even_after_a_prune() {
+    let world = World::new();
+    let ((old, let_go), laptop) = (slow_peer(&world, "POST /msg"), world.daemon("laptop", &json!({})));
+    let first = laptop.id("send old first");
+    eventually("the attempt", || old.messages().len() == 1);
+    laptop.ok(&format!("outbox cancel {first}"));
+    assert_eq!(laptop.json("prune --older-than 0s --apply")["sent"], 1);
+    laptop.ok("send old second");
+    let_go();
+    eventually("the delivery", || laptop.rows("outbox")[0]["state"] == "delivered");
+    assert_eq!(old.messages()[1]["text"], "second");
+}
+
+#[test]
+fn a_pull_request_that_is_cancelled_on_its_way_is_never_committed() {
+    for slow in ["POST /requests/prepare", "PUT"] {
+        let world = World::new();
+        let ((old, let_go), laptop) = (slow_peer(&world, slow), world.daemon("laptop", &json!({})));
+        write(&world, &[("input", b"data")]);
+        let id = laptop.id("request send old deploy --transport pull --file input");
+        eventually("the attempt", || old.mock.seen(slow).len() == 1);
+        assert_eq!(laptop.json(&format!("outbox cancel {id}"))["maybe_delivered"], false);
+        let_go();
+        laptop.error(&format!("request resume {id}"), "wrong_state");
+        laptop.error(&format!("request wait {id}"), "never_ran");
+        laptop.ok("send old quick");
+        eventually("the next message", || !old.messages().is_empty());
+        assert_eq!(old.messages()[0]["text"], "quick");
+    }
+}
+
+#[test]
+fn neither_a_cancelled_result_nor_a_cancelled_messages_files_can_be_collected() {
+    let world = World::new();
+    let [laptop, server] = ["laptop", "server"].map(|name| world.daemon(name, &json!({"prefetch_bytes": 0})));
+    write(&world, &[("secret", b"data")]);
+    world.net.set_link("server", "laptop", Link::LosesReplies);
+    let doubtful = server.id("send laptop oops --file secret");
+    eventually("its arrival", || laptop.texts() == ["oops"]);
+    server.ok(&format!("outbox cancel {doubtful}"));
+    assert_eq!(laptop.connect(&server).get(&offered_path(&laptop, &doubtful)).status, 404);
+
+    laptop.kill();
+    let id = laptop.id("request send server job");
+    let result = server.json(&format!("request respond {id} oops"))["response_id"].clone();
+    server.ok(&format!("outbox cancel {result}"));
+    assert_eq!(laptop.json(&format!("request status {id} --refresh"))["outcome_known"], false);
+}
+
+#[test]
+fn mail_for_other_agents_passes_what_is_stuck_and_each_agent_keeps_its_order() {
+    let world = World::new();
+    let (laptop, server) = (world.daemon("laptop", &json!({})), world.node("server", |_| {}));
+    server.configure(&json!({"max_pending_bytes": 2000, "default_agent": "codex"}));
+    let long = "x".repeat(2000);
+    for rest in [&format!("server {long}"), "server/codex behind", "server/pager one", "server/pager two"] {
+        laptop.ok(&format!("send {rest}"));
+    }
+    server.serve();
+    laptop.ok("send server/pager three");
+    eventually("the pager's mail", || server.texts() == ["one", "two", "three"]);
+    assert_has(&laptop.rows("outbox --state queued")[0]["error"], "max_pending_bytes");
+
+    server.configure(&json!({"default_agent": "codex"}));
+    laptop.ok("outbox flush");
+    eventually("the rest", || server.texts() == ["one", "two", "three", &long[..500], "behind"]);
+}
+
+#[test]
+fn mail_for_other_agents_passes_an_upload_that_takes_long() {
+    let world = World::new();
+    let ((old, let_go), laptop) = (slow_peer(&world, "PUT"), world.daemon("laptop", &json!({})));
+    write(&world, &[("input", b"data")]);
+    laptop.ok("request send old/codex big --transport pull --file input");
+    laptop.ok("send old/codex behind");
+    laptop.ok("send old/pager quick");
+    eventually("the pager's mail", || !old.messages().is_empty());
+    let_go();
+    eventually("the rest", || old.messages().len() == 3);
+    assert_eq!(
+        old.messages().iter().map(|it| it["text"].clone()).collect::<Vec<_>>(),
+        ["quick", "big", "behind"]
+    );
+}
+
+#[test]
+fn a_reply_goes_to_the_port_of_the_home_that_wrote() {
+    let world = World::new();
+    let [laptop, server] = ["laptop", "server"].map(|name| world.daemon(name, &json!({})));
+    let id = laptop.id("send server question --as lead");
+    let address = format!("laptop.example.ts.net:{}/lead", laptop.port());
+    assert_has(server.ok(&format!("show {id}")), &address);
+    assert_eq!(server.json(&format!("reply {id} answer"))["to"], address);
+    assert_eq!(server.json(&format!("reply {id} answer --port 9"))["to"], "laptop.example.ts.net:9/lead");
+    let unsaid = laptop.post(&server, &json!({})).json()["id"].clone();
+    assert_eq!(server.json(&format!("reply {unsaid} answer"))["to"], "laptop.example.ts.net");
 }

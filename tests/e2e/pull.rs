@@ -23,14 +23,14 @@ fn one_way(world: &World) -> (Machine, Machine) {
 }
 
 /// A pull request, driven by hand.
-struct Pull<'a> {
+pub struct Pull<'a> {
     from: &'a Machine,
     to: &'a Machine,
-    envelope: Value,
+    pub envelope: Value,
 }
 
 impl<'a> Pull<'a> {
-    fn new(from: &'a Machine, to: &'a Machine, timeout_seconds: u32, files: &[&[u8]]) -> Self {
+    pub fn new(from: &'a Machine, to: &'a Machine, timeout_seconds: u32, files: &[&[u8]]) -> Self {
         let upload = |(index, bytes): (usize, &&[u8])| {
             let (token, name) = (format!("{index:032}"), format!("{index}.bin"));
             json!({"token": token, "name": name, "sha256": sha256(bytes), "size": bytes.len(), "mime": "a/b"})
@@ -42,19 +42,19 @@ impl<'a> Pull<'a> {
         Self { from, to, envelope }
     }
 
-    fn id(&self) -> &str {
+    pub fn id(&self) -> &str {
         self.envelope["id"].as_str().unwrap()
     }
 
-    fn post(&self, path: &str) -> Reply {
+    pub fn post(&self, path: &str) -> Reply {
         self.from.connect(self.to).post(path, &self.envelope)
     }
 
-    fn target(&self, index: usize) -> String {
+    pub fn target(&self, index: usize) -> String {
         format!("PUT /requests/{}/uploads/{index:032}", self.id())
     }
 
-    fn put(&self, index: usize, bytes: &[u8]) -> Reply {
+    pub fn put(&self, index: usize, bytes: &[u8]) -> Reply {
         self.from.connect(self.to).request(&self.target(index), &[], Some(bytes))
     }
 }

@@ -355,3 +355,40 @@ fn an_asker_is_pointed_to_its_result_and_a_reply_is_never_a_request() {
     assert_has(&laptop.error(&format!("fetch {id}"), "not_found")["hint"], result.as_str().unwrap());
     server.error(&format!("reply {} why --kind request", laptop.id("send server plain")), "usage");
 }
+
+#[test]
+fn an_asker_that_was_away_asks_before_it_stores_a_timeout() {
+    let world = World::new();
+    let [laptop, server] = ["laptop", "server"].map(|name| world.daemon(name, &json!({})));
+    let [answered, silent] =
+        [(); 2].map(|()| laptop.id("request send server job --timeout-seconds 5 --notify"));
+    let deadline: Time =
+        serde_json::from_value(reaches(&laptop, &silent, "received")["deadline"].clone()).unwrap();
+    laptop.kill();
+    world.net.set_link("server", "laptop", Link::Blocked);
+    assert_eq!(server.json(&format!("request respond {answered} done"))["late"], false);
+    eventually("the deadline", || Time::now() > deadline + Duration::from_secs(3));
+
+    assert_eq!(laptop.texts(), [""; 0], "a command that asks nobody stores no timeout");
+    laptop.serve();
+    let notices = until("both notices", || Some(laptop.texts()).filter(|texts| texts.len() == 2));
+    let about = |id: &str| notices.iter().find(|text| text.contains(id)).unwrap();
+    assert_has(about(&answered), "completed");
+    assert_has(about(&silent), "timed out");
+    assert_holds(&view(&laptop, &answered), &json!({"late": false, "timed_out_at": null}));
+}
+
+#[test]
+fn a_timeout_is_stored_when_the_peer_cannot_be_asked_and_makes_no_result_late() {
+    let world = World::new();
+    let (laptop, old) = (world.daemon("laptop", &json!({})), Yobiru::start(&world, "old"));
+    let id = laptop.id("request send old job --timeout-seconds 2 --notify");
+    let Yobiru { machine, mock } = old;
+    let request = mock.seen("POST /msg")[0].json();
+    drop(mock);
+    assert_has(until("the notice", || laptop.texts().pop()), "timed out");
+    let in_time =
+        response_to(&request, "completed", 2, serde_json::from_value(request["ts"].clone()).unwrap());
+    assert_eq!(machine.connect(&laptop).post("/msg", &in_time).status, 202);
+    assert_holds(&view(&laptop, &id), &json!({"state": "completed", "late": false}));
+}

@@ -269,3 +269,27 @@ fn a_handoff_waits_for_a_cairn_that_hangs_and_other_events_pass_it() {
     assert_eq!(mail(&hub, 2, "title"), ["bug", "late"]);
     assert_eq!(cairn.seen("GET").len(), 2);
 }
+
+#[test]
+fn a_route_that_passes_its_limits_fails_that_event_and_the_next_is_routed() {
+    let rule = |id: &str, expr: &str| json!({"id": id, "expr": format!(".title == \"{id}\" and ({expr})"), "action": {"to": ["@lead"]}});
+    let hub = Hub::start(&World::new(), |config| {
+        config["routes"] = json!([
+            rule("time", r#".payload | until(.name == "root"; .parent)"#),
+            rule("memory", r#"[repeat("x" * 1000000)]"#),
+            rule("stack", "def depth: 1 + (.parent | depth); depth > 2"),
+            rule("fine", "true"),
+        ]);
+    });
+    let deliver = |title| hub.deliver("gh", "issues", issue("octocat", title).to_string().as_bytes());
+    let ids = ["time", "memory", "stack", "fine"].map(deliver);
+    let events = ids.each_ref().map(|id| hub.settled(id));
+    assert_eq!(
+        events.each_ref().map(|event| fields(event, "state route")),
+        ["failed time", "failed memory", "failed stack", "routed fine"]
+    );
+    assert_has(&events[0]["reason"], "took more than 3 s");
+    assert_has(&events[1]["reason"], "more than 256 MiB");
+    assert_has(hub.ok(&format!("route test {}", ids[1])), "memory: fails");
+    assert_eq!(hub.finding("daemon_degraded"), None);
+}

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::assert_has;
 use crate::support::{Machine, Running, World, eventually, script, until};
+use crate::waking::UNTIL_GO;
 
 fn health(from: &Machine, of: &Machine) -> Value {
     from.connect(of).get("/health").json()["maintenance"]["reasons"].clone()
@@ -23,10 +24,7 @@ fn ctrl_z_never_stops_a_command_inside_a_transaction() {
     let world = World::new();
     let laptop = world.node("laptop", |_| {});
     let server = world.daemon("server", &json!({"agents": {"w": {"accept_from": ["laptop"]}}}));
-    let lines: Vec<_> =
-        (0..1000).map(|_| laptop.envelope(&server, &json!({"agent": "w"})).to_string()).collect();
-    let batch = [("Content-Type", "application/x-ndjson")];
-    laptop.connect(&server).request("POST /v1/batch", &batch, Some(lines.join("\n").as_bytes()));
+    laptop.connect(&server).batch((0..1000).map(|_| laptop.envelope(&server, &json!({"agent": "w"}))));
     let worker = Running::start(
         server.command("work --agent w --complete-on-exit --concurrency 4 -- true").stderr(Stdio::null()),
     );
@@ -133,10 +131,41 @@ fn a_job_that_fails_in_a_group_commit_fails_alone() {
     let statuses: Vec<u16> = wires.into_iter().map(|mut wire| wire.receive().unwrap().status).collect();
     assert_eq!(statuses, [[202].repeat(7), vec![500], [202].repeat(7)].concat());
 
-    let lines = [json!({}), request, json!({})].map(|extra| laptop.envelope(&server, &extra).to_string());
-    let batch = [("Content-Type", "application/x-ndjson")];
-    let results =
-        laptop.connect(&server).request("POST /v1/batch", &batch, Some(lines.join("\n").as_bytes())).json();
-    assert_eq!([0, 1, 2].map(|n| results["results"][n]["status"].clone()), [202, 500, 500].map(Value::from));
+    let lines = [json!({}), request, json!({})].map(|extra| laptop.envelope(&server, &extra));
+    assert_eq!(laptop.connect(&server).batch(lines), [202, 500, 500]);
     assert_eq!((server.rows("inbox").len(), &server.json("status")["pending"][0]["count"]), (15, &json!(15)));
+}
+
+#[test]
+fn agents_whose_adapters_hang_keep_no_other_from_waking() {
+    let mut agents = json!({"ninth": {"wake_adapter": script("echo >>woken")}});
+    for n in 0..8 {
+        agents[format!("a{n}")] = json!({"wake_adapter": script(&format!("echo >>hung; {UNTIL_GO}"))});
+    }
+    let solo = World::new().daemon("solo", &json!({"agents": agents}));
+    for n in 0..40 {
+        solo.ok(&format!("send @a{} job --wake now", n % 8));
+    }
+    eventually("every place to be taken", || solo.lines("hung").len() == 32);
+    solo.ok("send @ninth urgent --wake now");
+    eventually("the wake", || solo.lines("woken").len() == 1);
+    crate::worker::go(&solo);
+}
+
+#[test]
+fn a_waiting_claimant_takes_no_write_lock_and_still_finds_old_mail_that_returns() {
+    let solo = crate::claims::office(&json!({}));
+    let id = solo.id("send @a job");
+    let claim = crate::claims::claim(&solo, "");
+    let store = solo.store();
+    store.execute_batch("BEGIN IMMEDIATE").unwrap();
+    solo.error("claim --agent a --wait --timeout 200ms", "nothing_to_claim");
+    store.execute_batch("ROLLBACK").unwrap();
+
+    let worker = crate::worker::work("--complete-on-exit", "echo $TAILMSG_MSG_ID >>runs");
+    let _worker = solo.spawn(&worker);
+    let later = solo.id("send @a later");
+    crate::worker::await_runs(&solo, 1);
+    solo.ok(&format!("release {claim}"));
+    eventually("the released one", || solo.lines("runs") == [later.as_str(), &id]);
 }

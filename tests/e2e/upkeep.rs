@@ -169,6 +169,7 @@ fn a_backup_of_a_running_daemon_restores_mail_files_and_the_outbox() {
     assert_eq!(std::fs::read_to_string(server.ok(&format!("fetch {id}")).trim()).unwrap(), "the notes");
     away.serve();
     server.serve();
+    server.ok("resolve --restored --apply");
     eventually("the delivery", || away.texts() == ["queued"]);
 }
 

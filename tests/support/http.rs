@@ -57,6 +57,22 @@ impl<S: Read + Write> Wire<S> {
         )
     }
 
+    /// Posts envelopes as one batch, and gives the status of each.
+    pub fn batch(&mut self, envelopes: impl IntoIterator<Item = Value>) -> Vec<u64> {
+        let lines: Vec<_> = envelopes.into_iter().map(|envelope| envelope.to_string()).collect();
+        let reply = self.request(
+            "POST /v1/batch",
+            &[("Content-Type", "application/x-ndjson")],
+            Some(lines.join("\n").as_bytes()),
+        );
+        reply.json()["results"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|it| it["status"].as_u64().unwrap())
+            .collect()
+    }
+
     pub fn request(&mut self, target: &str, headers: &[(&str, &str)], body: Option<&[u8]>) -> Reply {
         self.send(&request_bytes(target, headers, body));
         self.receive().expect("the connection closed with no answer")

@@ -255,6 +255,24 @@ impl Machine {
         self.daemon.lock().unwrap().take();
     }
 
+    /// Kills the daemon, and puts an archive that `backup` made in the place of all that is in the home.
+    pub fn restore(&self, archive: &std::path::Path) {
+        self.kill();
+        for path in std::fs::read_dir(&self.home).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_dir() { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) }.unwrap();
+        }
+        let mut tar = Command::new("tar");
+        assert!(
+            tar.args(["--no-same-owner", "-mxf"])
+                .arg(archive)
+                .arg("-C")
+                .arg(&self.home)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     /// A raw connection that `to` sees as coming from this node.
     pub fn connect(&self, to: &Self) -> Wire<TcpStream> {
         let stream = self

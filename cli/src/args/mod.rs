@@ -138,6 +138,9 @@ pub enum Command {
     Backup {
         /// The archive, which must not exist
         file: PathBuf,
+        /// Save what can still be read of a damaged store
+        #[arg(long)]
+        salvage: bool,
     },
     /// Print a shell's completions
     Completions {
@@ -146,6 +149,9 @@ pub enum Command {
     },
     #[command(subcommand, hide = true)]
     Generate(machine::Generate),
+    /// Try routes on events, for the daemon
+    #[command(hide = true)]
+    RouteEngine,
     /// Bring over a Yobiru home, without changing it
     Import {
         /// Its folder, usually ~/.tailmsg

@@ -7,7 +7,7 @@ use tailpost_config::{AgentName, Invalid, Period};
 use tailpost_daemon::ops::await_work::DEFAULT_LEASE;
 use tailpost_mailbox::work::HandoffState;
 
-use super::mail::{Files, Id};
+use super::mail::Files;
 use super::message_text;
 
 fn lease(text: &str) -> Result<Period, Invalid> {
@@ -136,8 +136,9 @@ pub struct Handoff {
 #[derive(Args)]
 #[command(group = ArgGroup::new("decision").required(true))]
 pub struct Resolve {
-    #[command(flatten)]
-    pub message: Id,
+    /// A message's id, or a unique start of it
+    #[arg(allow_hyphen_values = true, required_unless_present = "restored", conflicts_with = "restored")]
+    pub id: Option<String>,
     /// The result, or why it failed
     #[arg(allow_hyphen_values = true, value_parser = message_text)]
     pub text: Option<String>,
@@ -150,6 +151,12 @@ pub struct Resolve {
     /// Record that it failed
     #[arg(long, group = "decision")]
     pub failed: bool,
+    /// Release all that has been held since the store was restored, or lost commits
+    #[arg(long, group = "decision")]
+    pub restored: bool,
+    /// With --restored: do it. Without this, only the plan is printed
+    #[arg(long, conflicts_with = "id")]
+    pub apply: bool,
 }
 
 #[derive(Args)]

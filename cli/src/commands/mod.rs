@@ -72,12 +72,13 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Status => upkeep::status(&App::open_for_repair(home(false)?)?, out).await,
         Command::Doctor { peer } => upkeep::doctor(home(false), peer.as_ref(), out).await,
         Command::Prune(args) => upkeep::prune(&app()?, &args, out).await,
-        Command::Backup { file } => upkeep::backup(&app()?, &file, out).await,
+        Command::Backup { file, salvage } => upkeep::backup(home(false)?, &file, salvage, out).await,
         Command::Completions { shell } => {
             generate::completions(shell, out);
             Ok(())
         }
         Command::Generate(args) => generate::run(&args, out),
+        Command::RouteEngine => tailpost_daemon::run_route_engine(),
         Command::Serve => machine::serve(home(true)?, out).await,
         #[cfg(unix)]
         Command::Demo => demo::run(out).await,

@@ -8,6 +8,7 @@ use tailpost_daemon::App;
 use tailpost_daemon::ops::doctor::{Finding, Severity};
 use tailpost_daemon::ops::service::Manager;
 use tailpost_daemon::ops::status::Status;
+use tailpost_mailbox::store::copy::Salvaged;
 use tailpost_mailbox::{Cause, Code, Home, Result};
 
 use super::config::{plan, user_path};
@@ -84,6 +85,9 @@ fn describe(out: &mut Printer, status: &Status, config: &Config) {
         .config_error
         .iter()
         .for_each(|error| out.field("config", format_args!("the last good config is in force: {error}")));
+    if let Some(restore) = &status.restore {
+        out.field("restored", format_args!("{restore}; see `tailpost resolve --restored`"));
+    }
     let (known, unknown): (Vec<_>, Vec<_>) = status
         .pending
         .chunk_by(|a, b| a.agent == b.agent)
@@ -102,7 +106,7 @@ fn describe(out: &mut Printer, status: &Status, config: &Config) {
         let count: u64 = rest.iter().copied().flatten().map(|it| it.count).sum();
         out.field(
             "pending",
-            format_args!("{count} for {} more that are no agents here", text::count(rest.len(), "name")),
+            format_args!("{count} for {} that no agent here has", text::count(rest.len(), "other name")),
         );
     }
     for sender in &status.at_limit {
@@ -181,8 +185,19 @@ pub async fn prune(app: &App, args: &Prune, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn backup(app: &App, file: &Path, out: &mut Printer) -> Result<()> {
-    out.result(&app.backup(file).await?, |out, it| {
+pub async fn backup(home: Home, file: &Path, salvage: bool, out: &mut Printer) -> Result<()> {
+    let interrupted = tailpost_daemon::serve::interruption()?;
+    let backup = tokio::select! {
+        backup = tailpost_daemon::ops::backup::backup(home, file, salvage) => backup?,
+        () = interrupted => return Err(Code::Timeout.because("the backup was interrupted, and nothing was written")),
+    };
+    out.result(&backup, |out, it| {
+        if let Some(Salvaged { messages, sent, damaged_tables }) = &it.salvaged {
+            say!(out, "Saved {messages} received and {sent} sent.");
+            if !damaged_tables.is_empty() {
+                out.prose(format_args!("Some rows are lost, of: {}.", text::list(damaged_tables)));
+            }
+        }
         say!(out, "Wrote {} ({}).", it.path.display(), HumanBytes(it.bytes));
         say!(out, "To restore it, unpack it with `tar -x` into a new home, made with `mkdir -m 700`.");
     });

@@ -120,7 +120,11 @@ pub async fn handoff(app: &App, args: work::Handoff, out: &mut Printer) -> Resul
 }
 
 pub async fn resolve(app: &App, args: work::Resolve, out: &mut Printer) -> Result<()> {
-    let (id, text) = (&args.message.id, read_text(app, args.text.as_deref().unwrap_or_default())?);
+    let Some(id) = &args.id else {
+        out.result(&app.release_restored(args.apply).await?, super::config::plan);
+        return Ok(());
+    };
+    let text = read_text(app, args.text.as_deref().unwrap_or_default())?;
     let resolved = if args.requeue {
         app.requeue(id).await?
     } else {

@@ -1,10 +1,11 @@
 //! The listener for `POST /hooks/NAME`. It serves nothing else, so it may face the internet.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::{Read, Seek, Write};
+
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use axum::http::{HeaderMap, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -15,25 +16,25 @@ use tailpost_config::{Source, SourceKind};
 use tailpost_mailbox::ingest::Delivered;
 use tailpost_mailbox::{Code, Error, Result};
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::Semaphore;
+
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
+use super::lobby::{Lobby, Seat};
 use super::verify::{header, is_genuine, proof};
 use crate::files::blocking;
 use crate::server::reply::{self, Refusal};
 use crate::server::{Server, serve_http};
 
 const LARGEST: usize = 25 << 20;
-/// A longer body waits on disk for its turn, so that unverified callers cannot fill the memory.
-const IN_MEMORY: usize = 128 << 10;
+/// A longer body is examined away from the thread that serves the network.
+const QUICK: usize = 128 << 10;
 const BODY_TIME: Duration = Duration::from_secs(30);
-/// Further callers wait in the system's queue: a forge never tries again, so none is refused.
-const CONNECTIONS: usize = 1024;
 
 struct Hooks {
     server: Server,
-    large_bodies: Semaphore,
+    /// When a caller was last logged as not authentic, by the source and what was wrong with its secrets.
+    last_logged: Mutex<HashMap<(String, Option<String>), Instant>>,
 }
 
 /// The daemon's task. It listens only while a source needs that.
@@ -44,8 +45,8 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
             .filter(|config| config.sources.values().any(|s| s.kind != SourceKind::Telegram))
             .map(|c| c.ingest_listen)
     };
-    let (hooks, seats) =
-        (Arc::new(Hooks { server, large_bodies: Semaphore::new(1) }), Arc::new(Semaphore::new(CONNECTIONS)));
+    let (hooks, lobby) =
+        (Arc::new(Hooks { server, last_logged: Mutex::default() }), Arc::new(Lobby::default()));
     let mut changed = app.signals.config.subscribe();
     while !app.signals.stop.is_cancelled() {
         let address = wanted();
@@ -61,7 +62,7 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
             );
             let Ok(listener) = bound else { return sleep(Duration::from_secs(1)).await };
             tracing::info!(%address, "listening for hooks");
-            while let Ok(seat) = seats.clone().acquire_owned().await {
+            loop {
                 // The listener stays open, or the deliveries in its queue would be lost.
                 let accepted = listener.accept().await;
                 let Ok((stream, caller)) =
@@ -70,13 +71,14 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                let (hooks, stop) = (hooks.clone(), app.signals.stop.clone());
+                let (hooks, stop, seat) = (hooks.clone(), app.signals.stop.clone(), lobby.enter().await);
                 connections.spawn(async move {
                     let answer = async |request| {
-                        Ok::<_, Infallible>(hooks.deliver(caller, request).await.into_response())
+                        let delivered = hooks.deliver(caller, request, &seat).await;
+                        seat.handle_answer(delivered.is_ok());
+                        Ok::<_, Infallible>(delivered.into_response())
                     };
-                    serve_http(stream, &stop, answer).await;
-                    drop(seat);
+                    seat.leave.run_until_cancelled(serve_http(stream, &stop, answer)).await;
                 });
             }
         };
@@ -104,7 +106,12 @@ fn too_large() -> Error {
 
 impl Hooks {
     /// Verifies the raw bytes, stores them, and only then answers.
-    async fn deliver(&self, caller: SocketAddr, request: Request<Incoming>) -> Result<Response, Refusal> {
+    async fn deliver(
+        &self,
+        caller: SocketAddr,
+        request: Request<Incoming>,
+        seat: &Seat,
+    ) -> Result<Response, Refusal> {
         let (app, (head, body)) = (&self.server.app, request.into_parts());
         let name = head
             .uri
@@ -119,34 +126,31 @@ impl Hooks {
             .filter(|source| source.kind != SourceKind::Telegram)
             .ok_or_else(|| Code::NotFound.because("not found"))?;
         let unauthorized = || {
-            tracing::info!(
-                source = name,
-                unusable_secret = app.secret_faults(&source),
-                "a delivery was not authentic"
-            );
+            self.log_unauthentic(&name, app.secret_faults(&source).as_deref());
             Refusal::new(StatusCode::UNAUTHORIZED, "bad or missing signature")
         };
         let by_whois = self.is_allowed_peer(&source, caller, &head.headers).await;
         let proof = proof(source.kind, &head.headers).map(str::to_owned);
-        if !by_whois && proof.is_none() {
-            return Err(unauthorized());
-        }
-        let mut spool = timeout(BODY_TIME, self.spool(body))
-            .await
-            .map_err(|_| Code::Timeout.because("the body did not arrive in time"))??;
-        let _turn = if spool.is_rolled() { self.large_bodies.acquire().await.ok() } else { None };
         let (secrets, kind) = (app.secrets_of(&source), source.kind);
-        let event_name =
-            header(&head.headers, &["x-forgejo-event", "x-gitea-event", "x-github-event"]).to_owned();
-        let (is_large, source_name) = (spool.is_rolled(), name.clone());
-        let mut examine = move || {
-            let mut body = Vec::new();
-            spool.rewind().and_then(|()| spool.read_to_end(&mut body))?;
-            let is_authentic = by_whois
+        // A bearer token does not depend on the body, so a wrong one need not be given room for it.
+        let is_hopeless = proof.is_none();
+        let is_authentic = move |body: &[u8]| {
+            by_whois
                 || proof
                     .as_ref()
-                    .is_some_and(|proof| secrets.iter().any(|secret| is_genuine(kind, secret, proof, &body)));
-            is_authentic.then(|| Delivered::parse(&source_name, kind, &event_name, &body)).transpose()
+                    .is_some_and(|proof| secrets.iter().any(|secret| is_genuine(kind, secret, proof, body)))
+        };
+        if (is_hopeless || kind == SourceKind::Generic) && !is_authentic(&[]) {
+            return Err(unauthorized());
+        }
+        let body = timeout(BODY_TIME, read_body(body, seat))
+            .await
+            .map_err(|_| Code::Timeout.because("the body did not arrive in time"))??;
+        let event_name =
+            header(&head.headers, &["x-forgejo-event", "x-gitea-event", "x-github-event"]).to_owned();
+        let (is_large, source_name) = (body.len() > QUICK, name.clone());
+        let examine = move || {
+            is_authentic(&body).then(|| Delivered::parse(&source_name, kind, &event_name, &body)).transpose()
         };
         let Delivered { key, event, payload } =
             if is_large { blocking(examine).await } else { examine() }?.ok_or_else(unauthorized)?;
@@ -156,6 +160,16 @@ impl Hooks {
             if duplicate { StatusCode::OK } else { StatusCode::ACCEPTED },
             &json!({"ok": true, "id": id, "duplicate": duplicate}),
         ))
+    }
+
+    /// Anyone may call, and must not be able to fill the log.
+    fn log_unauthentic(&self, source: &str, unusable_secret: Option<&str>) {
+        let (mut logged, key) =
+            (crate::lock(&self.last_logged), (source.to_owned(), unusable_secret.map(str::to_owned)));
+        if logged.get(&key).is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
+            logged.insert(key, Instant::now());
+            tracing::info!(source, unusable_secret, "a delivery was not authentic");
+        }
     }
 
     /// A web page must not spend its machine's identity here either.
@@ -169,26 +183,30 @@ impl Hooks {
         let is_denied = self.server.app.config().deny.iter().any(|rule| rule.denies(&caller.peer).is_ok());
         !is_denied && source.allow.iter().any(|rule| rule.grants(&caller.peer).is_ok())
     }
+}
 
-    async fn spool(&self, mut body: Incoming) -> Result<tempfile::SpooledTempFile> {
-        let (home, mut size) = (&self.server.app.home, 0);
-        if body.size_hint().lower() > LARGEST as u64 {
-            return Err(too_large());
-        }
-        let mut spool = tempfile::spooled_tempfile_in(IN_MEMORY, home.state());
-        while let Some(frame) = body.frame().await {
-            let chunk = frame
-                .map_err(|_| Code::BadEnvelope.because("the body was cut short"))?
-                .into_data()
-                .unwrap_or_default();
-            size += chunk.len();
-            if size > LARGEST {
-                return Err(too_large());
-            } else if size > IN_MEMORY {
-                home.check_space(chunk.len() as u64, self.server.app.config().min_free_bytes)?;
-            }
-            spool.write_all(&chunk)?;
-        }
-        Ok(spool)
+async fn read_body(mut body: Incoming, seat: &Seat) -> Result<Vec<u8>> {
+    let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
+    let mut room = declared.unwrap_or(QUICK);
+    if room > LARGEST {
+        return Err(too_large());
     }
+    seat.reserve(room).await;
+    let mut bytes = Vec::with_capacity(room);
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| Code::BadEnvelope.because("the body was cut short"))?;
+        let chunk = frame.into_data().unwrap_or_default();
+        seat.handle_bytes(chunk.len());
+        // Only a chunked body outgrows its room.
+        while bytes.len() + chunk.len() > room {
+            if room == LARGEST {
+                return Err(too_large());
+            }
+            room = if room == QUICK { 8 * QUICK } else { LARGEST };
+            seat.reserve(room).await;
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    seat.handle_body_end();
+    Ok(bytes)
 }

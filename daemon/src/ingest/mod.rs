@@ -2,12 +2,15 @@
 
 mod cairn;
 pub(crate) mod chat;
+mod engine;
 mod hooks;
+mod lobby;
 mod route;
 mod router;
 mod telegram;
 mod verify;
 
+pub use engine::run as run_route_engine;
 pub(crate) use hooks::listen;
 pub use route::Routed;
 pub(crate) use route::Switchboard;

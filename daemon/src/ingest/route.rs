@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::RawValue;
-use tailpost_config::routing::{Action, Router, Tried};
+use tailpost_config::routing::{Action, Tried};
 use tailpost_config::{Config, Dest, Source, SourceKind, Time, text};
 use tailpost_mailbox::envelope::Ext;
 use tailpost_mailbox::files::{Attached, new_token};
@@ -15,8 +15,9 @@ use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
 use tailpost_mailbox::{Code, Envelope, Error, Result};
 
+use super::engine::Engine;
 use crate::App;
-use crate::files::{Snapshot, blocking};
+use crate::files::Snapshot;
 
 /// How long an event that could not be completed is tried again.
 const PATIENCE: Duration = Duration::from_hours(1);
@@ -37,7 +38,7 @@ pub struct Routed {
 pub(crate) struct Switchboard {
     app: App,
     config: Arc<Config>,
-    rules: Arc<Router>,
+    engine: Arc<Engine>,
     routes: HashMap<String, Vec<Route>>,
 }
 
@@ -51,26 +52,24 @@ pub(crate) struct Decided {
 }
 
 impl Switchboard {
-    pub fn new(app: &App) -> Result<Self> {
+    pub fn new(app: &App) -> Self {
         let config = app.config();
-        let rules = Router::new(&config.routes).map_err(|(_, why)| Code::BadConfig.because(why))?;
-        Ok(Self { app: app.clone(), config, rules: Arc::new(rules), routes: HashMap::new() })
+        Self { app: app.clone(), engine: Arc::new(Engine::new(app, &config)), config, routes: HashMap::new() }
     }
 
     /// A copy with the config now in force, and no addresses. The rules are compiled only if they have changed.
-    pub fn renewed(&self) -> Result<Self> {
+    pub fn renewed(&self) -> Self {
         let config = self.app.config();
         if !Arc::ptr_eq(&config, &self.config) {
             return Self::new(&self.app);
         }
-        Ok(Self { routes: HashMap::new(), ..self.clone() })
+        Self { routes: HashMap::new(), ..self.clone() }
     }
 
-    /// Tries the rules on each event. An owner's expression can take any time, and must not hold up the mail.
+    /// Tries the rules on each event, up to and including the first on which one passes its limits.
     pub async fn trace(&self, events: impl IntoIterator<Item = (&Event, &str)>) -> Result<Vec<Vec<Tried>>> {
-        let rules = self.rules.clone();
         let events: Vec<_> = events.into_iter().map(|(event, payload)| event.with_payload(payload)).collect();
-        blocking(move || Ok(events.iter().map(|json| rules.trace(json)).collect())).await
+        self.engine.trace(&events).await
     }
 
     /// Decides, and changes nothing.

@@ -17,12 +17,15 @@ use crate::serve::joined;
 /// How long an event that could not be completed waits for its next try.
 const REST: Duration = Duration::from_secs(5);
 const FETCHES_AT_ONCE: usize = 4;
+/// How long the routes' process waits for the next event.
+const ENGINE_KEPT: Duration = Duration::from_secs(30);
 
 /// Routes events in one transaction, and gives the rows of those that must be tried again.
 async fn route_all(app: &App, mut board: Switchboard, events: Vec<(Stored, String)>) -> Result<Vec<i64>> {
     let traces =
         board.trace(events.iter().map(|(stored, payload)| (&stored.event, payload.as_str()))).await?;
     let (mut decided, mut put_off) = (Vec::new(), Vec::new());
+    // Those that have no trace stay new, and meet the config afresh.
     for ((stored, payload), trace) in events.into_iter().zip(traces) {
         let (seq, id) = (stored.seq, stored.id.clone());
         match board.decide(stored, &payload, trace, false).await {
@@ -44,8 +47,9 @@ async fn route_all(app: &App, mut board: Switchboard, events: Vec<(Stored, Strin
 pub(crate) async fn router(app: App) -> Result<()> {
     let (mut resting, mut fetching) = (HashMap::<i64, Instant>::new(), HashSet::new());
     let (mut handoffs, turns) = (JoinSet::new(), Arc::new(Semaphore::new(FETCHES_AT_ONCE)));
-    let mut board = None;
+    let (mut board, mut last_used) = (None, Instant::now());
     loop {
+        board.take_if(|_| last_used.elapsed() > ENGINE_KEPT);
         resting.retain(|_, since| since.elapsed() < REST);
         let busy: Vec<i64> = resting.keys().chain(&fetching).copied().collect();
         let (rows, mut events) = (app.read(|db| db.new_events(&busy))?, Vec::new());
@@ -61,11 +65,12 @@ pub(crate) async fn router(app: App) -> Result<()> {
         let (slow, quick): (Vec<_>, Vec<_>) =
             events.into_iter().partition(|(stored, _)| stored.event.kind == "handoff");
         let mut next_board = || {
-            let next = board.as_ref().map_or_else(|| Switchboard::new(&app), Switchboard::renewed)?;
-            Result::<_>::Ok(board.insert(next).clone())
+            let next = board.as_ref().map_or_else(|| Switchboard::new(&app), Switchboard::renewed);
+            last_used = Instant::now();
+            board.insert(next).clone()
         };
         for event in slow {
-            let (app, board, turns, seq) = (app.clone(), next_board()?, turns.clone(), event.0.seq);
+            let (app, board, turns, seq) = (app.clone(), next_board(), turns.clone(), event.0.seq);
             fetching.insert(seq);
             handoffs.spawn(async move {
                 let _turn = turns.acquire().await;
@@ -73,7 +78,7 @@ pub(crate) async fn router(app: App) -> Result<()> {
             });
         }
         let mut put_off =
-            if quick.is_empty() { Vec::new() } else { route_all(&app, next_board()?, quick).await? };
+            if quick.is_empty() { Vec::new() } else { route_all(&app, next_board(), quick).await? };
         let ended = tokio::select! {
             biased;
             Some(ended) = handoffs.join_next() => Some(ended),

@@ -122,7 +122,7 @@ impl App {
                 .hint("--again makes its messages a second time"));
         }
         let payload = self.read(|db| db.event_payload(stored.seq))?;
-        let mut board = Switchboard::new(self)?;
+        let mut board = Switchboard::new(self);
         let trace = board.trace([(&stored.event, payload.as_str())]).await?.remove(0);
         if let Some((_, error)) =
             self.store_decided(vec![board.decide(stored, &payload, trace, true).await?]).await?.pop()
@@ -145,7 +145,7 @@ impl App {
             let stored = self.read(|db| db.find_event(what))?;
             ((stored.event, self.read(|db| db.event_payload(stored.seq))?), stored.routing.released)
         };
-        let mut board = Switchboard::new(self)?;
+        let mut board = Switchboard::new(self);
         let trace = board.trace([(&event, payload.as_str())]).await?.remove(0);
         Ok(DryRun { routed: board.judge(&self.source(&event.source)?, &event, trace, released).await, event })
     }

@@ -17,6 +17,7 @@ pub mod plan;
 pub mod policy;
 mod prune;
 pub mod requests;
+pub mod restore;
 pub mod roles;
 pub mod send;
 pub mod service;

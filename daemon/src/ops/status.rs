@@ -18,6 +18,8 @@ pub struct Status {
     pub tailnet_error: Option<String>,
     /// Why the last good config is in force instead of the file.
     pub config_error: Option<String>,
+    /// A restore whose holds have not been released.
+    pub restore: Option<super::restore::Unreleased>,
     pub pending: Vec<Count>,
     pub holds: u64,
     pub outbox: Vec<Waiting>,
@@ -50,6 +52,7 @@ impl App {
             pending,
             outbox: self.waiting()?,
             at_limit: self.at_limit()?,
+            restore: self.unreleased()?,
             census,
         })
     }

@@ -7,7 +7,7 @@ use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route};
 use tailpost_mailbox::request::{Direction, Progress};
 use tailpost_mailbox::wakes::WakeState;
-use tailpost_mailbox::work::{Attempt, Ending, Work};
+use tailpost_mailbox::work::{Attempt, Ending, HoldReason, Work};
 use tailpost_mailbox::{Code, MessageId, Result};
 
 use crate::App;
@@ -128,6 +128,9 @@ impl App {
             Delivery::Queued => {
                 Some("No daemon runs here. Start `tailpost serve`, or run `tailpost outbox flush`.".into())
             }
+            Delivery::Held => Some(format!(
+                "It may have been sent or cancelled before the store was restored. Run `tailpost outbox retry {id}` or `outbox cancel {id}`, or release everything with `tailpost resolve --restored`."
+            )),
             Delivery::Delivered if progress.is_some_and(|progress| !progress.state.is_final()) => {
                 Some(format!("It has no result yet; `tailpost request wait {id}` waits for one."))
             }
@@ -165,6 +168,13 @@ impl App {
                 if work.attempt().is_some_and(|attempt| attempt.ending == Some(Ending::Lapsed)) =>
             {
                 format!("The work may still be going on. Find out, then run {resolve}.")
+            }
+            (State::Held, None)
+                if work.hold.as_ref().is_some_and(|hold| hold.reason == HoldReason::Restored) =>
+            {
+                format!(
+                    "Find out whether the work was done, then run {resolve}. `tailpost resolve --restored` releases everything."
+                )
             }
             (State::Held, None) => format!("Find out whether the work was done, then run {resolve}."),
             (State::Claimed, _) => {

@@ -2,6 +2,7 @@
 
 mod listeners;
 mod monitor;
+mod soundness;
 
 use std::time::Duration;
 
@@ -56,6 +57,7 @@ pub async fn run(home: Home) -> Result<()> {
     tasks.keep("files", files::prefetch);
     tasks.keep("sweeper", files::sweeper);
     tasks.keep("bridges", crate::bridge::reconcile);
+    tasks.keep("soundness", soundness::run);
     tasks.keep("backstop", backstop);
 
     #[cfg(unix)]

@@ -19,7 +19,7 @@ use super::Server;
 use super::layers::Admitted;
 use super::limits::{batch_too_large, read_body};
 use super::reply::{Refusal, json};
-use crate::link::PORT_HEADER;
+use crate::link::{PORT_HEADER, REPEATS_HEADER};
 
 #[derive(Serialize)]
 struct Receipt {
@@ -51,12 +51,13 @@ struct BatchReceipt {
 #[derive(Clone, Copy)]
 struct Said {
     port: Option<NonZeroU16>,
+    repeats: Option<usize>,
 }
 
 impl From<&HeaderMap> for Said {
     fn from(headers: &HeaderMap) -> Self {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        Self { port: text(PORT_HEADER).parse().ok() }
+        Self { port: text(PORT_HEADER).parse().ok(), repeats: text(REPEATS_HEADER).parse().ok() }
     }
 }
 
@@ -133,12 +134,13 @@ async fn take(
     envelopes: &[&[u8]],
 ) -> Result<Vec<Result<Accepted>>> {
     let (Admitted { caller, config, .. }, cap, now) = (&from, from.cap(), Time::now());
-    let check = |bytes: &&[u8]| {
+    let check = |(place, bytes): (usize, &&[u8])| {
         let mut arrival = Arrival::new(config, &caller.origin, cap, bytes, now)?;
         arrival.reply_port = said.port.map(NonZeroU16::get);
+        arrival.is_first_try = said.repeats.is_some_and(|repeats| place >= repeats);
         Ok(arrival)
     };
-    let arrivals: Vec<Result<_>> = envelopes.iter().map(check).collect();
+    let arrivals: Vec<Result<_>> = envelopes.iter().enumerate().map(check).collect();
     let closed_agent = arrivals.iter().find_map(|arrival| {
         let refusal = arrival.as_ref().err().filter(|error| error.code == Code::Forbidden)?;
         refusal.details.as_ref()?["agent"].as_str()?.parse().ok()

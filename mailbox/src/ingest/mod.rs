@@ -53,6 +53,9 @@ pub struct Routing {
     pub messages: Vec<MessageId>,
     /// A person has replayed it, which vouches for it.
     pub released: bool,
+    /// It is quarantined only because the store has been restored.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub restored: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

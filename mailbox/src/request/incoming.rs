@@ -11,6 +11,7 @@ use crate::files::Attached;
 use crate::inbox::Message;
 use crate::intake::{self, Arrival};
 use crate::outbox::{Delivery, Route, Target};
+use crate::restore::unused_number;
 use crate::{Code, Envelope, MessageId, Result, Sender, Tx};
 
 /// What a response says.
@@ -76,6 +77,7 @@ impl Tx<'_> {
         config: &Config,
         arrival: &Arrival,
         deadline: Time,
+        may_be_repeat: bool,
         now: Time,
     ) -> Result<Option<Answer>> {
         let asked = Asked {
@@ -84,6 +86,7 @@ impl Tx<'_> {
             receiver: &arrival.origin.receiver,
         };
         let mut request = Request::new(&asked.envelope.id, Direction::Incoming, deadline);
+        request.notes.least_seq = may_be_repeat.then(|| unused_number(0, now));
         let receipt = Answer::new(
             RequestState::Received,
             "The request is stored. That does not mean that work has begun.",
@@ -139,11 +142,20 @@ impl Tx<'_> {
     ) -> Result<Responded> {
         message.require_whole()?;
         let id = message.id();
-        let mut request = self.incoming(message)?.ok_or_else(|| {
-            Code::WrongState
-                .because(format!("{id} is not a tracked request"))
-                .hint(format!("answer it with `tailpost reply {id} TEXT`"))
-        })?;
+        // An import or a salvage may have brought the message without its tracking.
+        let untracked = |deadline| {
+            let mut request = Request::new(id, Direction::Incoming, deadline);
+            request.notes.least_seq = Some(unused_number(0, now));
+            request
+        };
+        let mut request = self
+            .incoming(message)?
+            .or_else(|| message.envelope.deadline().map(untracked))
+            .ok_or_else(|| {
+                Code::WrongState
+                    .because(format!("{id} is not a tracked request"))
+                    .hint(format!("answer it with `tailpost reply {id} TEXT`"))
+            })?;
         let asked = Asked::from(message);
         let replayed = request.progress.state.is_final();
         let response_id = if replayed {
@@ -206,7 +218,7 @@ impl Tx<'_> {
         now: Time,
     ) -> Result<MessageId> {
         let (envelope, json) = response(config, asked, request, answer, now)?;
-        request.progress.handle_response(&envelope.id, answer.state, request.progress.seq + 1, envelope.ts);
+        request.progress.handle_response(&envelope.id, answer.state, request.next_seq(), envelope.ts);
         request.due_at = request.due_at.filter(|_| !request.progress.has_ended());
         let target = asked.sender.peer().map_or(Target::Local, |peer| Target::Node(peer.id.clone()));
         if let Some(files) = &answer.files {
@@ -259,7 +271,7 @@ fn response(
         wake: Some(WakeLevel::None),
         agent: asked.envelope.from_agent.clone(),
         from_agent: asked.envelope.agent.clone(),
-        response: Some(Answering { state: answer.state, seq: request.progress.seq + 1 }),
+        response: Some(Answering { state: answer.state, seq: request.next_seq() }),
         ..Envelope::new(now)
     };
     if is_tailpost && !answer.links.is_empty() {

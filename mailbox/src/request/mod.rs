@@ -18,6 +18,7 @@ pub use view::{Submission, View};
 use crate::aside::Kind;
 use crate::inbox::PAGE_ROWS;
 use crate::outbox::LineId;
+use crate::restore::unused_number;
 use crate::store::{Json, Row};
 use crate::{Cause, Code, Db, MessageId, Result, Tx};
 
@@ -79,6 +80,12 @@ pub(crate) struct Notes {
     /// The first of those that came after it, so that a repeat is known.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub overtaken: Vec<MessageId>,
+    /// The store has gone back. The answerer's next response has at least this `seq`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub least_seq: Option<i64>,
+    /// The store has gone back, so the asker may already have been told of the ending.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub maybe_notified: bool,
 }
 
 const SELECT: &str =
@@ -118,6 +125,10 @@ impl Request {
 
     pub fn is_overdue(&self, now: Time) -> bool {
         now >= self.deadline && !self.progress.state.is_final()
+    }
+
+    fn next_seq(&self) -> i64 {
+        self.progress.seq.saturating_add(1).max(self.notes.least_seq.unwrap_or(0))
     }
 }
 
@@ -184,6 +195,16 @@ impl Tx<'_> {
             })?;
         }
         Ok(())
+    }
+
+    /// The store has gone back, so a request that was open may have had any number of responses since.
+    pub(crate) fn doubt_request(&mut self, row: i64, now: Time) -> Result<()> {
+        let mut request = self.request_at(row)?;
+        match request.direction {
+            Direction::Incoming => request.notes.least_seq = Some(unused_number(request.next_seq(), now)),
+            Direction::Outgoing => self.doubt_outgoing(&mut request)?,
+        }
+        self.save_request(&request)
     }
 
     pub(crate) fn save_request(&mut self, request: &Request) -> Result<()> {

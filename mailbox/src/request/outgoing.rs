@@ -13,6 +13,8 @@ use crate::inbox::State;
 use crate::intake::{Accepted, Arrival, Door, conflict, wrong_sender};
 use crate::origin::same_name;
 use crate::outbox::{Delivery, Entry, LineId, Route};
+use crate::restore::Restored;
+use crate::store::Meta;
 use crate::{Code, Db, Envelope, MessageId, Result, Tx};
 
 /// How long after the deadline an answer made in time may still be on its way.
@@ -87,6 +89,17 @@ impl Tx<'_> {
             request.due_at = if entry.may_have_arrived() { request.due_at } else { Some(now) };
         }
         self.save_request(&request)
+    }
+
+    /// What the peer has pushed since will not come again, so it must be asked for.
+    pub(super) fn doubt_outgoing(&mut self, request: &mut Request) -> Result<()> {
+        let entry = self.find_entry(request.id.as_str())?;
+        (request.notes.pushed, request.notes.maybe_notified) = (false, request.notes.notify);
+        if is_with_peer(&entry) {
+            request.poll = Some(entry.line.id);
+            request.due_at = request.due_at.or(Some(request.deadline));
+        }
+        Ok(())
     }
 
     /// The peer does not know the request, so asking again is pointless.
@@ -266,8 +279,13 @@ impl Tx<'_> {
         let (id, peer) = (&request.id, &entry.line.name);
         let text = format!("Request {id} to {peer}: {ending}. See `tailpost request status {id}`.");
         request.notes.notified = Some(ending);
-        request.notes.notice =
-            Some(self.give_notice(config, entry.envelope.from_agent.clone(), id, text, now)?);
+        let notice = self.give_notice(config, entry.envelope.from_agent.clone(), id, text, now)?;
+        if request.notes.maybe_notified
+            && self.meta::<Restored>(Meta::Restored)?.is_some_and(|it| !it.released)
+        {
+            self.hold_arrival(self.find_message(notice.as_str())?.seq, now)?;
+        }
+        request.notes.notice = Some(notice);
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::io::{Seek, Write};
 use fs_err::File;
 
 use super::Db;
-
-use crate::Result;
+use crate::home::Bell;
+use crate::{Home, Result};
 
 /// A count that wraps. It is SQLite's `application_id`, since most commits write the first page anyway.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,8 +20,28 @@ impl Commits {
         self.0.wrapping_sub(other.0) > 0
     }
 
+    /// How many commits `earlier` lacks.
+    pub fn since(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0).unsigned_abs()
+    }
+
     pub(super) fn next(self) -> Self {
         Self(self.0.wrapping_add(1))
+    }
+
+    /// The highest count that a bell has been rung with. It is not synced, so the store may be further.
+    pub fn witnessed(home: &Home) -> Option<Self> {
+        let read = |bell| {
+            let text = fs_err::read_to_string(home.bell(bell)).ok()?;
+            let (first, second) = text.trim().split_once(' ')?;
+            // A read that overlaps a write may see some digits of each.
+            u32::from_str_radix(first, 16)
+                .ok()
+                .filter(|_| first == second)
+                .map(|count| Self(count.cast_signed()))
+        };
+        let counts = [Bell::Daemon, Bell::Command].into_iter().filter_map(read);
+        counts.reduce(|a, b| if a.is_after(b) { a } else { b })
     }
 
     /// The commit stands even if nobody hears of it; waiters also look now and then.
@@ -31,12 +51,19 @@ impl Commits {
     }
 }
 
+/// Whether anything was ever committed in this home.
+pub(super) fn has_rung(home: &Home) -> bool {
+    [Bell::Daemon, Bell::Command]
+        .into_iter()
+        .any(|bell| home.bell(bell).metadata().is_ok_and(|about| about.len() > 0))
+}
+
 impl Db<'_> {
     pub(crate) fn commits(&self) -> Result<Commits> {
         Ok(Commits(self.one("PRAGMA application_id", [], |row| row.get(0))?.unwrap_or(0)))
     }
 
-    pub(super) fn set_commits(&self, count: Commits) -> Result<()> {
+    pub(crate) fn set_commits(&self, count: Commits) -> Result<()> {
         Ok(self.0.execute_batch(&format!("PRAGMA application_id = {}", count.0))?)
     }
 }

@@ -10,6 +10,35 @@ pub(crate) fn paths(home: &Home) -> [PathBuf; 3] {
     ["db", "db-wal", "db-shm"].map(|ending| home.database().with_extension(ending))
 }
 
+pub(super) fn is_blank(home: &Home) -> bool {
+    !home.database().metadata().is_ok_and(|about| about.len() > 0)
+}
+
+/// Makes the database's file if there is none. The caller holds the gate until it has its tables.
+pub(super) fn make(home: &Home) -> Result<()> {
+    let [database, log, index] = paths(home);
+    if database.exists() {
+        // SQLite would take it for a new store, and delete its log.
+        let is_emptied = is_blank(home) && super::commits::has_rung(home);
+        return if is_emptied { Err(emptied(home)) } else { Ok(()) };
+    }
+    // What a deleted store has left is no part of the new one, and a daemon may still have it open.
+    if log.exists() {
+        fs_err::rename(&log, log.with_added_extension("old"))?;
+    }
+    if index.exists() {
+        fs_err::remove_file(index)?;
+    }
+    // SQLite would follow the umask.
+    crate::home::private().create_new(true).open(database)?;
+    Ok(crate::home::sync_dir(&home.state())?)
+}
+
+fn emptied(home: &Home) -> Error {
+    crate::error::damaged(format!("{} has been emptied", home.database().display()))
+        .hint("restore a backup, or delete that file to start again with no mail")
+}
+
 /// The files that a connection has open. SQLite would go on writing to them after they were deleted.
 pub(super) struct Opened {
     files: [(PathBuf, Option<Identity>); 3],

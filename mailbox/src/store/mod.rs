@@ -1,9 +1,11 @@
 //! The SQLite database, shared by the daemon and every command.
 
-mod commits;
+pub(crate) mod commits;
+pub mod copy;
 mod files;
 pub mod pause;
 mod query;
+mod salvage;
 mod schema;
 mod tally;
 mod turnstile;
@@ -62,20 +64,16 @@ pub struct Tx<'a> {
 impl Store {
     /// Opens the store, making or migrating it if need be. `role` is the bell that its commits ring.
     pub fn open(home: &Home, role: Bell) -> Result<Self> {
-        if !home.database().exists() {
-            // SQLite would follow the umask. Opening an existing file here would drop its locks.
-            let _only_maker = home.lock("gate")?;
-            match home::private().create_new(true).open(home.database()) {
-                Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => return Err(error.into()),
-                _ => home::sync_dir(&home.state())?,
-            }
+        let only_maker = files::is_blank(home).then(|| home.lock("gate")).transpose()?;
+        if only_maker.is_some() {
+            files::make(home)?;
         }
         let mut connection = Connection::open(home.database())?;
         connection.busy_handler(Some(wait_a_moment))?;
         connection.set_prepared_statement_cache_capacity(128);
         connection
             .execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")?;
-        schema::prepare(&connection, home, role)?;
+        schema::prepare(&connection, home, role, only_maker)?;
         if role == Bell::Daemon {
             // The log is recycled at 16 MiB. By then `checkpoint` has usually done most of the copying.
             connection
@@ -84,13 +82,17 @@ impl Store {
             home::private().open(home.database().with_extension("db-wal"))?.sync_data()?;
         }
         let bell = home::private().open(home.bell(role))?;
-        let (turnstile, opened) = (Turnstile::new(home)?, Opened::of(home));
+        let (turnstile, opened) = (Turnstile::new(home, role)?, Opened::of(home));
         Ok(Self { connection, home: home.clone(), role, turnstile, opened, bell })
     }
 
     /// Sets how long a write waits for another process to end its own, and gives the old value.
     pub fn set_patience(&mut self, patience: Duration) -> Duration {
         std::mem::replace(&mut self.turnstile.patience, patience)
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
     }
 
     fn db(&self) -> Db<'_> {

@@ -90,6 +90,10 @@ pub enum Meta {
     Sessions,
     /// What agents had before their bridges were installed.
     BeforeBridges,
+    /// When the store was copied for a backup. Only the copy has it, until that is first opened.
+    CopiedAt,
+    /// The last time that the store was found to have gone back.
+    Restored,
 }
 
 impl<'a> Db<'a> {
@@ -185,15 +189,6 @@ impl<'a> Db<'a> {
         }
     }
 
-    /// Copies the store as this transaction sees it.
-    pub fn copy_to(&self, path: &std::path::Path) -> Result<()> {
-        let mut copy = Connection::open(path)?;
-        match rusqlite::backup::Backup::new(self.0, &mut copy)?.step(-1)? {
-            rusqlite::backup::StepResult::Done => Ok(()),
-            _ => Err(Code::Storage.because("the store could not be copied")),
-        }
-    }
-
     pub fn meta<T: DeserializeOwned>(&self, key: Meta) -> Result<Option<T>> {
         self.one("SELECT value FROM meta WHERE key = ?1", [<&str>::from(key)], |row| row.json(0))
     }
@@ -203,5 +198,9 @@ impl Tx<'_> {
     pub fn set_meta(&mut self, key: Meta, value: &impl Serialize) -> Result<()> {
         let sql = "INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2 WHERE value != ?2";
         self.run(sql, (<&str>::from(key), Json(value))).map(drop)
+    }
+
+    pub(crate) fn remove_meta(&mut self, key: Meta) -> Result<()> {
+        self.run("DELETE FROM meta WHERE key = ?1", [<&str>::from(key)]).map(drop)
     }
 }

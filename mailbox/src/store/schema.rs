@@ -1,15 +1,19 @@
 //! The store's versions, and the way from each to the next.
 
 use rusqlite::Connection;
+use tailpost_config::Time;
 
 use super::Db;
-use crate::home::Bell;
+use crate::home::{Bell, Lock};
 use crate::{Code, Home, Result};
 
 /// A released migration is never edited. The store's version is how many of them it has had.
 const MIGRATIONS: &[&str] = &[include_str!("001.sql"), include_str!("002.sql")];
 
-fn version(db: &Db<'_>) -> Result<usize> {
+/// What must be set before a store has its first table.
+const LAYOUT: &str = "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL";
+
+pub(super) fn version(db: &Db<'_>) -> Result<usize> {
     let version = db.one("PRAGMA user_version", [], |row| row.get::<u32>(0))?.unwrap_or(0) as usize;
     if version > MIGRATIONS.len() {
         return Err(Code::StoreTooNew
@@ -27,11 +31,11 @@ pub(super) fn check(db: &Db<'_>) -> Result<()> {
     version(db).map(drop)
 }
 
-pub(super) fn prepare(connection: &Connection, home: &Home, role: Bell) -> Result<()> {
+pub(super) fn prepare(connection: &Connection, home: &Home, role: Bell, gate: Option<Lock>) -> Result<()> {
     if version(&Db(connection, home))? == MIGRATIONS.len() {
         return Ok(());
     }
-    let _alone = home.lock("gate")?;
+    let _alone = gate.map_or_else(|| home.lock("gate"), Ok)?;
     let from = version(&Db(connection, home))?;
     // An older daemon must not find the tables changed under it.
     let migrating = (1..MIGRATIONS.len()).contains(&from) && role == Bell::Command;
@@ -39,13 +43,25 @@ pub(super) fn prepare(connection: &Connection, home: &Home, role: Bell) -> Resul
         running.hint("it is older than this command, and must be restarted so that the store can be upgraded")
     })?;
     if from == 0 {
-        connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")?;
+        connection.execute_batch(LAYOUT)?;
+    }
+    // A backup of format 1 has no mark. But only a copy has a schema that was changed just once, and no bell.
+    let schema_changes = Db(connection, home).one("PRAGMA schema_version", [], |row| row.count(0))?;
+    if from == 1 && schema_changes == Some(1) && !super::commits::has_rung(home) {
+        super::copy::mark(&Db(connection, home), Time::from_millis(0))?;
     }
     migrate(connection, home, from)
 }
 
+/// Makes an empty store of some format.
+pub(super) fn create(connection: &Connection, format: usize) -> Result<()> {
+    connection.execute_batch(LAYOUT)?;
+    MIGRATIONS[..format].iter().try_for_each(|sql| connection.execute_batch(sql))?;
+    Ok(connection.execute_batch(&format!("PRAGMA user_version = {format}"))?)
+}
+
 /// Brings a store of the format `from` up to date, in one transaction.
-fn migrate(connection: &Connection, home: &Home, from: usize) -> Result<()> {
+pub(super) fn migrate(connection: &Connection, home: &Home, from: usize) -> Result<()> {
     if from == MIGRATIONS.len() {
         return Ok(());
     }

@@ -1,8 +1,9 @@
 //! Running totals. A transaction adds them up in memory, and writes each once before it commits.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
-use tailpost_config::{AgentName, WakeLevel};
+use tailpost_config::{AgentName, Time, WakeLevel};
 
 use crate::account::Account;
 use crate::inbox::State;
@@ -15,6 +16,8 @@ pub(crate) struct Tally {
     accounts: BTreeMap<String, (Account, Account)>,
     /// The origin that was used last: its identity, its receiver and its row.
     origin: Option<(String, String, i64)>,
+    /// When the store last went back, once that has been looked up.
+    pub restored_at: OnceCell<Option<Time>>,
 }
 
 /// A lane that this transaction has used, and how its count has changed.
@@ -90,7 +93,7 @@ impl Tx<'_> {
     }
 
     /// Writes the totals. A query over `lanes` in the same transaction needs this first.
-    pub(crate) fn flush(&mut self) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
         let Tally { lanes, accounts, .. } = std::mem::take(&mut self.tally);
         for lane in lanes.iter().filter(|lane| lane.change != 0) {
             self.run("UPDATE lanes SET count = count + ?2 WHERE id = ?1", (lane.row, lane.change))?;

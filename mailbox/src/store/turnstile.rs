@@ -8,27 +8,38 @@ use fs2::FileExt;
 use rusqlite::Connection;
 
 use super::{Db, files, pause};
-use crate::home::describe_process;
+use crate::home::{Bell, describe_process};
 use crate::{Cause, Home, Result};
 
-/// The gate only makes for fairness, so one that stays shut for this long is passed by for a while.
-const GATE_PATIENCE: Duration = Duration::from_millis(50);
-const PASSED_BY_FOR: Duration = Duration::from_secs(1);
+/// How long each waits at the gate, which only makes for fairness. It is there to hold the daemon back.
+const DAEMON_AT_GATE: Duration = Duration::from_millis(200);
+const COMMAND_AT_GATE: Duration = Duration::from_millis(10);
+/// A gate that has stayed shut twice running is not waited at for this long.
+const PASSED_BY_FOR: Duration = Duration::from_secs(2);
 /// After one wait has run out, the lock's holder is unlikely to be about to let go.
 const LITTLE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Whoever waits for the write lock holds a gate, so a busy daemon cannot cut in.
 pub(super) struct Turnstile {
     gate: File,
+    gate_patience: Duration,
+    was_shut: bool,
     passed_by_until: Option<Instant>,
     pub patience: Duration,
     has_given_up: bool,
 }
 
 impl Turnstile {
-    pub fn new(home: &Home) -> Result<Self> {
+    pub fn new(home: &Home, role: Bell) -> Result<Self> {
         let gate = home.lock_file("gate")?;
-        Ok(Self { gate, passed_by_until: None, patience: crate::home::LONGEST_WAIT, has_given_up: false })
+        Ok(Self {
+            gate,
+            gate_patience: if role == Bell::Daemon { DAEMON_AT_GATE } else { COMMAND_AT_GATE },
+            was_shut: false,
+            passed_by_until: None,
+            patience: crate::home::LONGEST_WAIT,
+            has_given_up: false,
+        })
     }
 
     /// Begins a write transaction. The guard must outlive it.
@@ -48,15 +59,22 @@ impl Turnstile {
 
     fn wait_in_turn(&mut self, db: &Db<'_>) -> Result<RwLockReadGuard<'static, ()>> {
         let patience = if self.has_given_up { self.patience.min(LITTLE_PATIENCE) } else { self.patience };
-        let (started, mut has_turn) = (Instant::now(), false);
+        let (started, mut has_gate) = (Instant::now(), false);
+        let is_passed_by = self.passed_by_until.is_some_and(|until| started < until);
         for tries in 0.. {
-            has_turn = has_turn || self.has_turn(started);
-            if has_turn {
+            has_gate = has_gate || FileExt::try_lock_exclusive(self.gate.file()).is_ok();
+            if has_gate || is_passed_by || started.elapsed() >= self.gate_patience {
                 let not_stopped = pause::put_off();
                 match db.run("BEGIN IMMEDIATE", []) {
                     Err(error) if error.cause == Some(Cause::Busy) && started.elapsed() >= patience => break,
                     Err(error) if error.cause == Some(Cause::Busy) => {}
-                    begun => return begun.map(|_| not_stopped),
+                    begun => {
+                        if !has_gate && self.was_shut && !is_passed_by {
+                            self.passed_by_until = Some(Instant::now() + PASSED_BY_FOR);
+                        }
+                        self.was_shut = !has_gate;
+                        return begun.map(|_| not_stopped);
+                    }
                 }
             }
             super::wait_a_moment(tries);
@@ -64,16 +82,5 @@ impl Turnstile {
         Err(Cause::Busy
             .because(format!("the store is locked by {}", describe_process(files::writer_of(db.1))))
             .hint("let that process go on (`fg`) or end it"))
-    }
-
-    fn has_turn(&mut self, waiting_since: Instant) -> bool {
-        let now = Instant::now();
-        if FileExt::try_lock_exclusive(self.gate.file()).is_ok() {
-            return true;
-        }
-        if now - waiting_since >= GATE_PATIENCE {
-            self.passed_by_until = Some(now + PASSED_BY_FOR);
-        }
-        self.passed_by_until.is_some_and(|until| now < until)
     }
 }

@@ -41,6 +41,8 @@ pub enum WakeState {
     Uncertain,
     /// The message no longer needed it.
     Skipped,
+    /// The store has been restored, so it may have run. It waits to be released.
+    Held,
 }
 
 impl WakeState {

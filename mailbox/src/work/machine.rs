@@ -202,6 +202,22 @@ impl Work {
         }
     }
 
+    /// The store has gone back, so whatever could have been handed out since may have been.
+    pub fn handle_restore(&mut self, state: State, now: Time) -> State {
+        let why = || crate::restore::WHY_HELD.to_owned();
+        match state {
+            State::Ready => self.put_on_hold(HoldReason::Restored, why(), now),
+            State::Held if self.due_at.is_some() => self.put_on_hold(HoldReason::Restored, why(), now),
+            // This had certainly begun, so it needs a decision of its own, whatever `on_lease_expiry` says.
+            _ => self.handle_lapse(
+                state,
+                &why(),
+                &Agent { on_lease_expiry: OnLeaseExpiry::Hold, ..Agent::default() },
+                now,
+            ),
+        }
+    }
+
     /// Records a worker's run. If it has ended without an outcome, and its claim still stands, that is a hold.
     pub fn handle_run(&mut self, state: State, token: &str, run: Run, agent: &Agent, now: Time) -> State {
         let (status, error) =

@@ -182,6 +182,20 @@ impl Tx<'_> {
         self.move_to(message, state, now).map(drop)
     }
 
+    /// Holds work after a restore. It tells nobody, since a notice would be more work.
+    pub(crate) fn hold_restored(&mut self, seq: i64, now: Time) -> Result<()> {
+        let message = self.message_at(seq)?;
+        message.require_whole()?;
+        let before = message.work.clone().unwrap_or_default();
+        let mut work = before.clone();
+        let state = work.handle_restore(message.state, now);
+        if work == before {
+            return Ok(());
+        }
+        self.save_work(seq, &work, state)?;
+        self.move_to(&message, state, now)
+    }
+
     /// Records how a run stands. Its start, and nothing sooner, makes a request `running`.
     pub fn record_run(
         &mut self,

@@ -102,6 +102,8 @@ pub enum HoldReason {
     DeliveryFailed,
     AttemptsExhausted,
     RunExitOnly,
+    /// The store has gone back, so it may have been dealt with.
+    Restored,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,6 @@ libfuzzer_sys::fuzz_target!(|delivery: &str| {
             continue;
         };
         assert_eq!(serde_json::from_str::<Event>(&serde_json::to_string(&event).unwrap()).unwrap(), event);
-        assert!(ROUTER.trace(&event.with_payload(&payload))[0].matched);
+        assert!(ROUTER.trace(&event.with_payload(&payload), drop)[0].matched);
     }
 });

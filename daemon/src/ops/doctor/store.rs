@@ -1,7 +1,7 @@
 //! What `doctor` finds by reading the whole store.
 
 use tailpost_mailbox::aside::{Kind, SetAside};
-use tailpost_mailbox::{Cause, Code, Result};
+use tailpost_mailbox::{Cause, Result};
 
 use super::{Finding, Findings};
 use crate::App;
@@ -13,9 +13,20 @@ impl App {
     pub(super) async fn check_store(&self, found: &mut Findings) {
         let locked = self.write(|_| Ok(())).await.err().filter(|error| error.cause == Some(Cause::Busy));
         found.0.extend(locked.map(|error| Finding::of("store_locked", &error, "")));
-        let damage = self.read(|db| db.damage()).unwrap_or_else(|error| Some(error.to_string()));
-        if let Some(damage) = damage {
-            return found.0.push(Finding::damaged_store(&Code::Storage.because(damage)));
+        if let Ok(Some(unreleased)) = self.unreleased() {
+            let fix = "look at what is held, then release it with `tailpost resolve --restored --apply`";
+            if unreleased.restored.lost_commits.is_some() && !unreleased.restored.released {
+                found.error(
+                    "store_damaged",
+                    unreleased.to_string(),
+                    format!("check the disk, and tell the senders; {fix}"),
+                );
+            } else {
+                found.warn("store_restored", unreleased.to_string(), fix);
+            }
+        }
+        if let Err(damage) = self.read(|db| db.check_pages(true)) {
+            return found.0.push(Finding::damaged_store(&damage));
         }
         if let Err(error) = self.check_rows(found).await.and_then(|()| self.check_senders(found)) {
             found.0.push(Finding::of(
