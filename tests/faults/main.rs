@@ -8,4 +8,5 @@ mod support;
 
 mod campaign;
 mod crowd;
+mod disks;
 mod syncs;

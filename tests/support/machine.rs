@@ -97,6 +97,11 @@ impl Machine {
         self.world.net.start(&self.name).unwrap();
     }
 
+    /// The same node and home, for another thread to own. It has no daemon of its own.
+    pub fn stand_in(&self) -> Self {
+        Self::new(&self.world, &self.name)
+    }
+
     pub fn port(&self) -> u16 {
         self.world.net.node(&self.name).port
     }
@@ -255,6 +260,11 @@ impl Machine {
         self.daemon.lock().unwrap().take();
     }
 
+    /// Signals the daemon, if there is one.
+    pub fn signal(&self, name: &str) {
+        self.daemon.lock().unwrap().iter().for_each(|daemon| daemon.signal(name));
+    }
+
     /// Kills the daemon, and puts an archive that `backup` made in the place of all that is in the home.
     pub fn restore(&self, archive: &std::path::Path) {
         self.kill();
@@ -275,16 +285,20 @@ impl Machine {
 
     /// A raw connection that `to` sees as coming from this node.
     pub fn connect(&self, to: &Self) -> Wire<TcpStream> {
+        self.try_connect(to).expect("nothing listens")
+    }
+
+    pub fn try_connect(&self, to: &Self) -> Option<Wire<TcpStream>> {
         let stream = self
             .world
             .runtime
             .block_on(self.world.net.connect(&self.name, &to.name))
-            .unwrap()
+            .ok()?
             .into_std()
             .unwrap();
         stream.set_nonblocking(false).unwrap();
         stream.set_read_timeout(Some(std::time::Duration::from_mins(1))).unwrap();
-        Wire::new(stream)
+        Some(Wire::new(stream))
     }
 
     /// A valid envelope from this node, with the keys of `extra` on top.

@@ -3,20 +3,23 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
 use tailpost_tailnet::sim::Link;
 
 use super::site::{Host, Site};
+use super::{rogue, trials};
 
 const AT_ONCE: usize = 4;
+/// After so many faults, all are repaired for the trials that come alone.
+const BETWEEN_TRIALS: u64 = 40;
 
 /// Undoes a fault. It gives `false` if another fault is in the way.
 type Repair<'a> = Box<dyn Fn() -> bool + 'a>;
 type Fault = for<'a> fn(&'a Site, &'a Host, &mut StdRng) -> Repair<'a>;
 
-const FAULTS: [Fault; 11] = [
+const FAULTS: [Fault; 14] = [
     kill_daemon,
     kill_daemon,
     kill_worker,
@@ -31,6 +34,9 @@ const FAULTS: [Fault; 11] = [
     jump_clock,
     fill_disk,
     half_save_config,
+    stop_daemon,
+    stop_worker,
+    misbehave,
 ];
 
 /// Causes `count` faults, each kind in turn, and returns with all of them repaired.
@@ -43,7 +49,12 @@ pub fn cause(site: &Site, mut random: StdRng, count: u64) {
         }
     };
     let mut deck = Vec::new();
-    for _ in 0..count {
+    for caused in 0..count {
+        if caused % BETWEEN_TRIALS == BETWEEN_TRIALS / 2 {
+            repair_down_to(&mut repairs, 0);
+            trials::besiege(site, &mut random);
+            trials::restore(site, &mut random);
+        }
         std::thread::sleep(Duration::from_millis(random.random_range(50..650)));
         if deck.is_empty() {
             deck.extend(FAULTS);
@@ -71,6 +82,26 @@ fn kill_daemon<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
 fn kill_worker<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
     host.kill_worker();
     always(|| host.keep_worker())
+}
+
+/// SIGSTOP cannot be put off, so it may catch the process with any lock in hand.
+fn stop_daemon<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    host.machine.signal("STOP");
+    always(|| host.machine.signal("CONT"))
+}
+
+fn stop_worker<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
+    host.signal_worker("STOP");
+    always(|| host.signal_worker("CONT"))
+}
+
+/// It runs beside the schedule, which must go on to repair a daemon that the rogue is waiting for.
+fn misbehave<'a>(site: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a> {
+    let (rogue, victim) = (site.rogue.stand_in(), host.machine.stand_in());
+    let mut random = StdRng::seed_from_u64(random.random());
+    let attack = std::thread::spawn(move || rogue::attack(&rogue, &victim, &mut random));
+    // Its connections are held for as long as the thread's result is.
+    always(move || _ = &attack)
 }
 
 /// Spoils some of a machine's links, each in one direction or both.

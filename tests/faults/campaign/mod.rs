@@ -5,8 +5,10 @@
 mod checker;
 mod evidence;
 mod faults;
+mod rogue;
 mod site;
 mod traffic;
+mod trials;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -49,7 +51,7 @@ fn run(site: &Site, seed: u64, faults: u64) -> Vec<Sent> {
 fn settle(site: &Site, sent: &[Sent]) -> Evidence {
     let started = Instant::now();
     loop {
-        site.hosts.iter().for_each(site::Host::attend);
+        site.hosts.iter().for_each(|host| host.attend(site));
         let evidence = Evidence::gather(site);
         let (broken, unfinished) = (check(sent, &evidence), evidence.unfinished());
         if broken.is_empty() && unfinished.is_empty() {
@@ -77,7 +79,7 @@ fn the_checker_notices_each_broken_promise() {
     let site = Site::start();
     let sent = run(&site, 1, 8);
     let evidence = settle(&site, &sent);
-    let (machine, found) = (&site.hosts[0].machine, &evidence.0["a"]);
+    let (machine, found) = (&site.hosts[0].machine, &evidence.found["a"]);
     let store = rusqlite::Connection::open(machine.home.join("state/tailpost.db")).unwrap();
     let tamper = |sql| assert!(store.execute(sql, []).unwrap() > 0);
     let breaks = |promise, sabotage: &dyn Fn()| {
@@ -92,6 +94,17 @@ fn the_checker_notices_each_broken_promise() {
     breaks(Promise::RightWakes, &|| drop(machine.ok(&format!("wake {}", unasked["id"]))));
     let file = found.files.values().flatten().next().unwrap();
     breaks(Promise::SameFiles, &|| std::fs::write(file, "other").unwrap());
+    breaks(Promise::KeepsFlowing, &|| {
+        site.hosts[1].machine.kill();
+        trials::probe(&site, &site.hosts[0], &site.hosts[1], Duration::from_secs(1));
+    });
+    breaks(Promise::NoFalseDenial, &|| {
+        let arrived =
+            found.outbox.values().find(|row| row["state"] == "delivered" && row["kind"] == "text").unwrap();
+        site.in_doubt.lock().unwrap().insert(arrived["text_preview"].as_str().unwrap().into());
+        let sql = "UPDATE outbox SET state = 'expired', maybe_delivered = 0 WHERE id = ?1";
+        store.execute(sql, [evidence::id(arrived)]).unwrap();
+    });
     breaks(Promise::ResultsReturn, &|| {
         tamper("UPDATE requests SET progress = '{}', latest = NULL WHERE direction = 'outgoing'");
     });

@@ -1,8 +1,9 @@
 //! The five machines. Each has a disk and a clock of its own, a daemon and a worker.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 
 use serde_json::json;
 
@@ -18,19 +19,28 @@ const SERVICE: &str = r#"echo "$TAILMSG_MSG_ID" >>"$TAILPOST_HOME.runs"; sleep 0
 
 pub struct Site {
     pub hosts: [Host; 5],
+    pub rogue: Machine,
+    /// What each probe was, and whether it arrived.
+    pub probes: Mutex<Vec<(String, bool)>>,
+    /// The ids and texts of the messages that a restore may have lost, or set back.
+    pub in_doubt: Mutex<HashSet<String>>,
 }
 
 pub struct Host {
     worker: Mutex<Option<Running>>,
     pub machine: Machine,
     pub config: String,
+    /// Held by each sender while it runs a command, and by whoever replaces the home.
+    pub commands: RwLock<()>,
 }
 
 impl Site {
     pub fn start() -> Self {
         let world = World::new();
-        let site = Self { hosts: ["a", "b", "c", "d", CAPPED].map(|name| Host::start(&world, name)) };
-        site.hosts.iter().for_each(Host::attend);
+        let hosts = ["a", "b", "c", "d", CAPPED].map(|name| Host::start(&world, name));
+        let rogue = world.node(super::rogue::NAME, |node| node.user = "rogue@example.com".into());
+        let site = Self { hosts, rogue, probes: Mutex::default(), in_doubt: Mutex::default() };
+        site.hosts.iter().for_each(|host| host.attend(&site));
         site
     }
 }
@@ -46,9 +56,10 @@ impl Host {
             "wake_policy": {"peers": {"user:me@example.com": "now"}},
             "wake_rate": 1_000_000,
             "min_free_bytes": 0,
+            "max_pending_bytes": 32 << 20,
             "agents": {
                 "mail": {"wake_adapter": script(ADAPTER)},
-                "service": {"accept_from": ["user:me@example.com", "tag:ci"]},
+                "service": {"accept_from": ["user:me@example.com", "tag:ci", "user:rogue@example.com"]},
             },
         }));
         machine.environment = vec![
@@ -59,7 +70,7 @@ impl Host {
             ("NO_FAKE_STAT", "1".into()),
         ];
         let config = std::fs::read_to_string(machine.home.join("config.json")).unwrap();
-        let host = Self { worker: Mutex::default(), machine, config };
+        let host = Self { worker: Mutex::default(), machine, config, commands: RwLock::default() };
         host.set_clock(0);
         host.machine.serve();
         host
@@ -68,6 +79,11 @@ impl Host {
     /// The file beside the home that has this ending.
     pub fn beside(&self, ending: &str) -> PathBuf {
         self.machine.home.with_extension(ending)
+    }
+
+    /// The ids that the adapter or the service has logged.
+    pub fn log(&self, ending: &str) -> Vec<String> {
+        self.machine.lines(self.beside(ending).to_str().unwrap())
     }
 
     pub fn set_clock(&self, seconds_ahead: i32) {
@@ -86,6 +102,10 @@ impl Host {
         self.worker.lock().unwrap().take();
     }
 
+    pub fn signal_worker(&self, name: &str) {
+        self.worker.lock().unwrap().iter().for_each(|worker| worker.signal(name));
+    }
+
     /// Starts a worker if there is none, as a service manager would.
     pub fn keep_worker(&self) {
         let mut worker = self.worker.lock().unwrap();
@@ -97,10 +117,13 @@ impl Host {
     }
 
     /// Does what the machine's owner would: fails the requests that are held, or overdue and unclaimed.
-    pub fn attend(&self) {
+    pub fn attend(&self, site: &Site) {
         let machine = &self.machine;
         assert!(machine.with_daemon(|daemon| daemon.child.try_wait().unwrap().is_none()), "a daemon gave up");
         self.keep_worker();
+        let held = machine.rows("inbox --unresolved");
+        let repeats = held.iter().filter(|row| row["reason"] == "restored");
+        site.in_doubt.lock().unwrap().extend(repeats.map(|row| row["text_preview"].as_str().unwrap().into()));
         let requests = machine.rows("request list --limit 1000000");
         let is_overdue = |id| requests.iter().any(|view| view["id"] == id && view["state"] == "timed_out");
         for row in machine.rows("inbox --pending --agent service") {

@@ -18,6 +18,7 @@ pub struct Sent {
     pub to: String,
     /// No other message has it.
     pub text: String,
+    pub agent: &'static str,
     pub asks_to_wake: bool,
     /// A request whose deadline may well pass before it leaves.
     pub is_hasty: bool,
@@ -28,7 +29,7 @@ pub struct Sent {
 
 /// Sends one thing after another until it is `over`. Now and then it kills the command.
 pub fn talk(from: &Host, to: &Host, mut random: StdRng, over: &AtomicBool) -> Vec<Sent> {
-    let (from, to, mut all) = (&from.machine, &to.machine, Vec::new());
+    let (commands, from, to, mut all) = (&from.commands, &from.machine, &to.machine, Vec::new());
     // Even a short run on a slow machine must send some of each kind.
     while !over.load(Ordering::SeqCst) || all.len() < 10 {
         let text = format!("{}-{}-{}", from.name, to.name, all.len());
@@ -47,6 +48,7 @@ pub fn talk(from: &Host, to: &Host, mut random: StdRng, over: &AtomicBool) -> Ve
             std::fs::write(path, content).unwrap();
             command.arg("--file").arg(path);
         }
+        let in_use = commands.read().unwrap();
         let (mut child, mut output) = (command.stderr(Stdio::null()).spawn().unwrap(), String::new());
         if random.random_ratio(1, 12) {
             std::thread::sleep(Duration::from_millis(random.random_range(0..80)));
@@ -54,10 +56,12 @@ pub fn talk(from: &Host, to: &Host, mut random: StdRng, over: &AtomicBool) -> Ve
         }
         child.stdout.take().unwrap().read_to_string(&mut output).unwrap();
         assert_ne!(child.wait().unwrap().code(), Some(101), "`send` panicked");
+        drop(in_use);
         all.push(Sent {
             from: from.name.clone(),
             to: to.name.clone(),
             text,
+            agent,
             asks_to_wake: options.ends_with("now"),
             is_hasty: options.ends_with(" 1"),
             file,
