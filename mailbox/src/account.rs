@@ -33,15 +33,16 @@ pub(crate) struct Account {
 
 /// What one message counts for.
 #[derive(Clone, Debug)]
-pub(crate) struct Charge {
-    pub sender: String,
+pub(crate) struct Charge<S = String> {
+    /// Intake borrows it.
+    pub sender: S,
     pub bytes: i64,
     pub files: i64,
     /// It is not pending, and yet nobody has dealt with it.
     pub unheeded: bool,
 }
 
-impl Charge {
+impl<S> Charge<S> {
     /// Whether it counts towards `max_pending_bytes`.
     pub fn waits(&self, state: State) -> bool {
         self.unheeded || !matches!(state, State::Done | State::Response)
@@ -193,8 +194,8 @@ impl Db<'_> {
 
 impl Tx<'_> {
     /// Counts a message into (`sign` 1) or out of (`sign` -1) its sender's account.
-    pub(crate) fn book(&mut self, charge: &Charge, state: State, sign: i64) -> Result<()> {
-        let (change, account) = (charge.in_state(state), self.account(&charge.sender)?);
+    pub(crate) fn book(&mut self, charge: &Charge<impl AsRef<str>>, state: State, sign: i64) -> Result<()> {
+        let (change, account) = (charge.in_state(state), self.account(charge.sender.as_ref())?);
         account.waiting += sign * change.waiting;
         account.files += sign * change.files;
         account.kept += sign * change.kept;

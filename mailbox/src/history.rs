@@ -52,8 +52,13 @@ impl Tx<'_> {
         let entry = (id, now.millis(), <&str>::from(event), detail);
         let repeat = "UPDATE history SET at = ?2, times = times + 1
             WHERE rowid = (SELECT max(rowid) FROM history WHERE id = ?1) AND event = ?3 AND detail = ?4";
-        if self.run(repeat, entry)? == 0 {
-            self.run("INSERT INTO history (id, at, event, detail) VALUES (?1, ?2, ?3, ?4)", entry)?;
+        let sql = "SELECT count(*) FROM history WHERE id = ?1 AND event = ?2";
+        let earlier: u32 = self.one(sql, (id, <&str>::from(event)), |row| row.get(0))?.unwrap_or(0);
+        if earlier > 0 && self.run(repeat, entry)? > 0 {
+            return Ok(());
+        }
+        self.run("INSERT INTO history (id, at, event, detail) VALUES (?1, ?2, ?3, ?4)", entry)?;
+        if earlier >= MOST_OF_A_KIND {
             self.run(
                 "DELETE FROM history WHERE rowid IN
                     (SELECT rowid FROM history WHERE id = ?1 AND event = ?2 ORDER BY rowid DESC LIMIT -1 OFFSET ?3)",

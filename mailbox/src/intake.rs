@@ -324,7 +324,7 @@ impl Tx<'_> {
         } else {
             0
         };
-        let sender = arrival.origin.key.clone();
+        let sender = &arrival.origin.key;
         self.book(&Charge { sender, bytes: signed(arrival.json.len()), files, unheeded: false }, state, 1)?;
         if envelope.file_count() > 0 {
             self.expect_files(seq, &arrival.origin.key, files)?;

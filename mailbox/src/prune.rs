@@ -222,7 +222,7 @@ impl Tx<'_> {
             (seq, &stub.id, lane, origin, stub.to_json()),
         )?;
         self.count(lane, 1);
-        self.book(&Charge { sender: sender.into(), bytes: 0, files: 0, unheeded: false }, State::Pruned, 1)
+        self.book(&Charge { sender, bytes: 0, files: 0, unheeded: false }, State::Pruned, 1)
     }
 
     /// Removes a response without a trace. A newer message must be stored, or its `seq` would be used again.

@@ -73,8 +73,8 @@ impl Store {
             tx.hold_all(since, now)?;
             tx.remove_meta(Meta::CopiedAt)?;
             tx.set_meta(Meta::Restored, &Restored { at: now, lost_commits, released: false })?;
-            let count = tx.commits()?;
-            tx.set_commits(witnessed.filter(|witnessed| witnessed.is_after(count)).unwrap_or(count))
+            tx.commits = witnessed.filter(|witnessed| witnessed.is_after(tx.commits)).unwrap_or(tx.commits);
+            Ok(())
         })
         .map(drop)
     }

@@ -11,7 +11,7 @@ use tailpost_config::routing::{Action, Tried};
 use tailpost_config::{Config, Dest, Source, SourceKind, Time, text};
 use tailpost_mailbox::envelope::Ext;
 use tailpost_mailbox::files::{Attached, new_token};
-use tailpost_mailbox::ingest::{Event, EventState, Routing, Stored};
+use tailpost_mailbox::ingest::{Event, EventState, Outcome, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
 use tailpost_mailbox::{Code, Envelope, Error, Result};
 
@@ -44,10 +44,7 @@ pub(crate) struct Switchboard {
 
 /// What is to be stored for one event. The snapshot goes again unless that is done.
 pub(crate) struct Decided {
-    stored: Stored,
-    state: EventState,
-    routing: Routing,
-    letters: Vec<(Route, Letter)>,
+    outcome: Outcome,
     snapshot: Option<Snapshot>,
 }
 
@@ -132,29 +129,35 @@ impl Switchboard {
         released: bool,
     ) -> Result<Decided> {
         let routing = Routing { released, ..Routing::default() };
-        let mut decided =
-            Decided { stored, state: EventState::Failed, routing, letters: Vec::new(), snapshot: None };
-        if let Err(error) = self.prepare(&mut decided, payload, trace).await {
+        let mut outcome = Outcome { stored, state: EventState::Failed, routing, letters: Vec::new() };
+        let mut snapshot = None;
+        if let Err(error) = self.prepare(&mut outcome, &mut snapshot, payload, trace).await {
             let may_pass = matches!(
                 error.code,
                 Code::Unreachable | Code::TailscaleUnavailable | Code::DiskFull | Code::Storage
             );
             if may_pass
-                && decided.stored.state == EventState::New
-                && Time::now() < decided.stored.received_at + PATIENCE
+                && outcome.stored.state == EventState::New
+                && Time::now() < outcome.stored.received_at + PATIENCE
             {
                 return Err(error);
             }
-            (decided.state, decided.routing.reason, decided.letters) =
+            (outcome.state, outcome.routing.reason, outcome.letters) =
                 (EventState::Failed, Some(error.to_string()), Vec::new());
         }
-        Ok(decided)
+        Ok(Decided { outcome, snapshot })
     }
 
-    async fn prepare(&mut self, decided: &mut Decided, payload: &str, mut trace: Vec<Tried>) -> Result<()> {
+    async fn prepare(
+        &mut self,
+        outcome: &mut Outcome,
+        snapshot: &mut Option<Snapshot>,
+        payload: &str,
+        mut trace: Vec<Tried>,
+    ) -> Result<()> {
         let (source, mut event) =
-            (self.app.source(&decided.stored.event.source)?, decided.stored.event.clone());
-        let released = decided.routing.released;
+            (self.app.source(&outcome.stored.event.source)?, outcome.stored.event.clone());
+        let released = outcome.routing.released;
         if source.kind == SourceKind::Cairn
             && event.kind == "handoff"
             && (released || event.doubt(&source).is_none())
@@ -163,18 +166,15 @@ impl Switchboard {
             trace = self.trace([(&event, payload)]).await?.remove(0);
         }
         let routed = self.judge(&source, &event, trace, released).await;
-        (decided.state, decided.routing.route, decided.routing.reason) =
+        (outcome.state, outcome.routing.route, outcome.routing.reason) =
             (routed.state, routed.route, routed.reason);
         if routed.state != EventState::Routed {
             return Ok(());
         }
         let (mut envelope, overflow) =
-            self.summary(&decided.stored, &event, payload, decided.routing.route.as_deref())?;
+            self.summary(&outcome.stored, &event, payload, outcome.routing.route.as_deref())?;
         envelope.wake = Some(routed.action.wake);
-        let files = self
-            .attach(&overflow)
-            .await?
-            .and_then(|snapshot| decided.snapshot.insert(snapshot).attached.clone());
+        let files = self.attach(&overflow).await?.and_then(|made| snapshot.insert(made).attached.clone());
         for dest in &routed.action.to {
             for route in self.routes(dest).await? {
                 let Envelope { id, ts, .. } = Envelope::new(Time::now());
@@ -185,7 +185,7 @@ impl Switchboard {
                     ..envelope.clone()
                 };
                 let files = files.clone().map(|files| Attached { token: new_token(), ..files });
-                decided.letters.push((route, Letter { envelope, files, notify: false }));
+                outcome.letters.push((route, Letter { envelope, files, notify: false }));
             }
         }
         Ok(())
@@ -255,16 +255,9 @@ impl Switchboard {
 
 impl App {
     /// Gives the rows of the events that could not be stored for now, each with the reason.
-    pub(crate) async fn store_decided(&self, mut all: Vec<Decided>) -> Result<Vec<(i64, Error)>> {
-        let _kept_until_stored: Vec<_> = all.iter_mut().map(|decided| decided.snapshot.take()).collect();
-        self.change(move |tx, config, now| {
-            let mut put_off = Vec::new();
-            for Decided { stored, state, routing, letters, .. } in &all {
-                let routed = tx.route_event(config, stored, (*state, routing), letters, now)?;
-                put_off.extend(routed.err().map(|error| (stored.seq, error)));
-            }
-            Ok(put_off)
-        })
-        .await
+    pub(crate) async fn store_decided(&self, all: Vec<Decided>) -> Result<Vec<(i64, Error)>> {
+        let (outcomes, _kept_until_stored): (Vec<_>, Vec<_>) =
+            all.into_iter().map(|it| (it.outcome, it.snapshot)).unzip();
+        self.change(move |tx, config, now| tx.route_events(config, &outcomes, now)).await
     }
 }

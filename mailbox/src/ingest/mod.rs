@@ -20,7 +20,7 @@ use crate::inbox::PAGE_ROWS;
 use crate::intake::{Arrival, Door};
 use crate::outbox::{Letter, Route, Target};
 use crate::store::{Json, Row};
-use crate::{Cause, Code, Db, Envelope, MessageId, Origin, Result, Sender, Tx};
+use crate::{Cause, Code, Db, Envelope, Error, MessageId, Origin, Result, Sender, Tx};
 
 /// A flood of strangers must not make a bot answer without end.
 const MOST_STRANGERS: u64 = 1000;
@@ -69,6 +69,15 @@ pub struct Stored {
     pub routing: Routing,
     #[serde(flatten)]
     pub event: Event,
+}
+
+/// What is to become of one event.
+pub struct Outcome {
+    /// The event, as it was when this was decided.
+    pub stored: Stored,
+    pub state: EventState,
+    pub routing: Routing,
+    pub letters: Vec<(Route, Letter)>,
 }
 
 /// A row, and its event and payload, unless they cannot be read.
@@ -175,24 +184,36 @@ impl Tx<'_> {
         Ok((id, false))
     }
 
-    /// Records what became of an event, and makes its messages. If one of those is refused, the event fails.
-    /// The inner error is one that may pass, and has changed nothing.
-    pub fn route_event(
+    /// Records what became of events, and makes their messages. If one of those is refused, its event fails.
+    /// Gives the rows that are unchanged because of an error that may pass.
+    pub fn route_events(
         &mut self,
         config: &Config,
-        before: &Stored,
-        (state, routing): (EventState, &Routing),
-        letters: &[(Route, Letter)],
+        outcomes: &[Outcome],
         now: Time,
-    ) -> Result<Result<()>> {
-        let refusal =
-            match self.attempt(|tx| tx.settle_event(config, before, state, routing.clone(), letters, now))? {
-                Err(error) if error.is_isolated() => error,
-                settled => return Ok(settled),
-            };
-        let routing = Routing { reason: Some(refusal.to_string()), ..routing.clone() };
-        let fail = |tx: &mut Self| tx.settle_event(config, before, EventState::Failed, routing, &[], now);
-        self.advance((Kind::Event, before.seq), now, fail).map(|_| Ok(()))
+    ) -> Result<Vec<(i64, Error)>> {
+        let settle = |tx: &mut Self, it: &Outcome| {
+            tx.settle_event(config, &it.stored, it.state, it.routing.clone(), &it.letters, now)
+        };
+        let mut put_off = Vec::new();
+        // Being ready to undo each one is slow, and is rarely needed.
+        if self.attempt(|tx| outcomes.iter().try_for_each(|outcome| settle(tx, outcome)))?.is_ok() {
+            return Ok(put_off);
+        }
+        for outcome @ Outcome { stored, routing, .. } in outcomes {
+            match self.attempt(|tx| settle(tx, outcome))? {
+                Ok(()) => {}
+                Err(refusal) if refusal.is_isolated() => {
+                    let routing = Routing { reason: Some(refusal.to_string()), ..routing.clone() };
+                    let fail = |tx: &mut Self| {
+                        tx.settle_event(config, stored, EventState::Failed, routing, &[], now)
+                    };
+                    self.advance((Kind::Event, stored.seq), now, fail)?;
+                }
+                Err(error) => put_off.push((stored.seq, error)),
+            }
+        }
+        Ok(put_off)
     }
 
     /// Nothing happens if another has just settled it.

@@ -63,7 +63,7 @@ impl Db<'_> {
         Ok(Commits(self.one("PRAGMA application_id", [], |row| row.get(0))?.unwrap_or(0)))
     }
 
-    pub(crate) fn set_commits(&self, count: Commits) -> Result<()> {
+    pub(super) fn set_commits(&self, count: Commits) -> Result<()> {
         Ok(self.0.execute_batch(&format!("PRAGMA application_id = {}", count.0))?)
     }
 }

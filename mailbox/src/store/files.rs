@@ -41,13 +41,15 @@ fn emptied(home: &Home) -> Error {
 
 /// The files that a connection has open. SQLite would go on writing to them after they were deleted.
 pub(super) struct Opened {
-    files: [(PathBuf, Option<Identity>); 3],
+    files: [Known; 3],
     /// The count of commits that the database file itself last showed. It only ever goes up.
     checkpointed: Option<Commits>,
     is_overwritten: bool,
 }
 
 type Identity = (u64, u64);
+/// A path, and the file that it led to.
+type Known = (PathBuf, Option<Identity>);
 
 fn replaced() -> Error {
     Cause::Replaced
@@ -61,7 +63,7 @@ impl Opened {
             let identity = identity(&path);
             (path, identity)
         });
-        Self { checkpointed: header_count(&files[0].0), files, is_overwritten: false }
+        Self { checkpointed: header_count(&files[0]), files, is_overwritten: false }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -72,7 +74,7 @@ impl Opened {
     /// Also notices a database that was copied over in place. It needs the write lock, and the true count.
     pub fn check_contents(&mut self, count: Commits) -> Result<()> {
         if let Some(before) = self.checkpointed {
-            self.checkpointed = header_count(&self.files[0].0);
+            self.checkpointed = header_count(&self.files[0]);
             self.is_overwritten |=
                 self.checkpointed.is_none_or(|now| before.is_after(now) || now.is_after(count));
         }
@@ -80,7 +82,15 @@ impl Opened {
     }
 }
 
-#[cfg(unix)]
+/// Asks for the inode alone. Once a file's times have been read, Linux keeps them exact, which slows each sync.
+#[cfg(target_os = "linux")]
+fn identity(path: &Path) -> Option<Identity> {
+    use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
+    let about = statx(CWD, path, AtFlags::empty(), StatxFlags::INO).ok()?;
+    Some((makedev(about.stx_dev_major, about.stx_dev_minor), about.stx_ino))
+}
+
+#[cfg(all(unix, not(target_os = "linux")))]
 fn identity(path: &Path) -> Option<Identity> {
     use std::os::unix::fs::MetadataExt;
     path.metadata().ok().map(|about| (about.dev(), about.ino()))
@@ -88,17 +98,17 @@ fn identity(path: &Path) -> Option<Identity> {
 
 /// Closing any descriptor of a file would drop SQLite's locks on it, so these are never closed.
 #[cfg(unix)]
-fn with_kept_open<T>(path: &Path, look: impl FnOnce(&std::fs::File) -> Option<T>) -> Option<T> {
+fn with_kept_open<T>((path, known): &Known, look: impl FnOnce(&std::fs::File) -> Option<T>) -> Option<T> {
     use std::collections::btree_map::{BTreeMap, Entry};
     static KEPT: std::sync::Mutex<BTreeMap<Identity, std::fs::File>> = std::sync::Mutex::new(BTreeMap::new());
-    match KEPT.lock().ok()?.entry(identity(path)?) {
+    match KEPT.lock().ok()?.entry((*known)?) {
         Entry::Occupied(kept) => look(kept.get()),
         Entry::Vacant(place) => look(place.insert(std::fs::File::open(path).ok()?)),
     }
 }
 
 #[cfg(unix)]
-fn header_count(database: &Path) -> Option<Commits> {
+fn header_count(database: &Known) -> Option<Commits> {
     use std::os::unix::fs::FileExt;
     let mut bytes = [0; 4];
     with_kept_open(database, |file| file.read_exact_at(&mut bytes, Commits::HEADER_OFFSET).ok())?;
@@ -111,7 +121,8 @@ pub(super) fn writer_of(home: &Home) -> Option<u32> {
     use rustix::process::{Flock, FlockType, fcntl_getlk};
     let wanted = Flock { start: 120, length: 1, ..Flock::from(FlockType::WriteLock) };
     let [.., index] = paths(home);
-    let held = with_kept_open(&index, |file| fcntl_getlk(file, &wanted).ok()?)?;
+    let known = identity(&index);
+    let held = with_kept_open(&(index, known), |file| fcntl_getlk(file, &wanted).ok()?)?;
     held.pid?.as_raw_nonzero().get().try_into().ok()
 }
 
@@ -122,7 +133,7 @@ fn identity(_: &Path) -> Option<Identity> {
 }
 
 #[cfg(not(unix))]
-fn header_count(_: &Path) -> Option<Commits> {
+fn header_count(_: &Known) -> Option<Commits> {
     None
 }
 

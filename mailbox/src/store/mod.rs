@@ -55,6 +55,8 @@ impl Effects {
 /// A write transaction. Operations check first and write second, so a refusal leaves it clean.
 pub struct Tx<'a> {
     db: Db<'a>,
+    /// How many came before this one.
+    pub(crate) commits: commits::Commits,
     free_bytes: Option<u64>,
     harmless: u64,
     pub(crate) tally: Tally,
@@ -126,24 +128,35 @@ impl Store {
 
     /// Commits `change` to disk, and rings the bell. An error undoes all of it.
     pub fn write<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
-        self.opened.check()?;
+        // A store that has been replaced may fail in any way.
+        self.transact(change).map_err(|error| self.opened.check().err().unwrap_or(error))
+    }
+
+    fn transact<T>(&mut self, change: impl FnOnce(&mut Tx<'_>) -> Result<T>) -> Result<(T, Effects)> {
         let _not_stopped = self.turnstile.begin(&mut self.connection, &self.home)?;
         let db = Db(&self.connection, &self.home);
         let _end = Rollback(Db(&self.connection, &self.home));
         schema::check(&db)?;
-        self.opened.check_contents(db.commits()?)?;
-        let mut tx =
-            Tx { db, free_bytes: None, harmless: 0, tally: Tally::default(), effects: Effects::default() };
+        let commits = db.commits()?;
+        self.opened.check_contents(commits)?;
+        let mut tx = Tx {
+            db,
+            commits,
+            free_bytes: None,
+            harmless: 0,
+            tally: Tally::default(),
+            effects: Effects::default(),
+        };
         let before = tx.changes();
         let result = change(&mut tx)?;
         tx.flush()?;
-        let count = (tx.changes() != before).then(|| tx.commits()).transpose()?.map(commits::Commits::next);
+        let count = (tx.changes() != before).then(|| tx.commits.next());
         if let Some(count) = count {
             tx.set_commits(count)?;
         }
-        tx.run("COMMIT", [])?;
         // Nothing is confirmed from a store that the next process will not find.
         self.opened.check()?;
+        tx.run("COMMIT", [])?;
         if let Some(count) = count {
             count.ring(&mut self.bell);
         }

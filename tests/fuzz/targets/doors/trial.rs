@@ -12,7 +12,7 @@ use tailpost_mailbox::aside::Kind;
 use tailpost_mailbox::envelope::{Asking, Ext};
 use tailpost_mailbox::import::OldRecord;
 use tailpost_mailbox::inbox::{Filter, State};
-use tailpost_mailbox::ingest::{Delivered, EventState, Routing};
+use tailpost_mailbox::ingest::{Delivered, EventState, Outcome, Routing};
 use tailpost_mailbox::intake::Arrival;
 use tailpost_mailbox::outbox::{Addressing, Pick, Route, Target};
 use tailpost_mailbox::request::{Answer, RequestState};
@@ -101,8 +101,9 @@ fn take_in(tx: &mut Tx<'_>, config: &Config, bytes: &[u8]) -> Result<usize> {
         let letter =
             || carrying(RawValue::from_string(payload.clone()).ok(), Some(event.facts.clone().into())).into();
         let (stored, letters) =
-            (tx.find_event(id.as_str())?, [(Route::LOCAL, letter()), (to_peer(), letter())]);
-        tx.route_event(config, &stored, (EventState::Routed, &Routing::default()), &letters, NOW)??;
+            (tx.find_event(id.as_str())?, vec![(Route::LOCAL, letter()), (to_peer(), letter())]);
+        let outcome = Outcome { stored, state: EventState::Routed, routing: Routing::default(), letters };
+        assert!(tx.route_events(config, &[outcome], NOW)?.is_empty());
         taken += 1;
     }
     if let Ok(notes) = serde_json::from_str(text) {
