@@ -175,18 +175,20 @@ fn a_receipt_counts_for_its_own_message_even_after_a_prune() {
 
 #[test]
 fn a_pull_request_that_is_cancelled_on_its_way_is_never_committed() {
-    for slow in ["POST /requests/prepare", "PUT"] {
+    for (slow, is_answered) in [("POST /requests/prepare", true), ("PUT", true), ("PUT", false)] {
         let world = World::new();
         let ((old, let_go), laptop) = (slow_peer(&world, slow), world.daemon("laptop", &json!({})));
         write(&world, &[("input", b"data")]);
         let id = laptop.id("request send old deploy --transport pull --file input");
         eventually("the attempt", || old.mock.seen(slow).len() == 1);
         assert_eq!(laptop.json(&format!("outbox cancel {id}"))["maybe_delivered"], false);
-        let_go();
+        if is_answered {
+            let_go();
+        }
         laptop.error(&format!("request resume {id}"), "wrong_state");
         laptop.error(&format!("request wait {id}"), "never_ran");
-        laptop.ok("send old quick");
-        eventually("the next message", || !old.messages().is_empty());
+        // An upload that went on would hold this up for a minute.
+        laptop.ok("send old quick --wait --until delivered --timeout 40s");
         assert_eq!(old.messages()[0]["text"], "quick");
     }
 }

@@ -88,7 +88,7 @@ fn a_held_write_lock_is_an_error_in_time_that_names_its_holder() {
 #[test]
 fn a_log_that_nobody_reads_stops_neither_the_mail_nor_sigterm() {
     let world = World::new();
-    let (laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
+    let (laptop, server) = (world.daemon("laptop", &json!({})), world.node("server", |_| {}));
     server.configure(&json!({"wake_adapter": script("echo >>woken")}));
     let (log, _unread) = std::os::unix::net::UnixStream::pair().unwrap();
     log.set_nonblocking(true).unwrap();
@@ -99,9 +99,32 @@ fn a_log_that_nobody_reads_stops_neither_the_mail_nor_sigterm() {
     server.ok("send localhost hello --wake now");
     eventually("the wake", || server.lines("woken").len() == 1);
     until("the listener", || std::net::TcpStream::connect(("127.0.0.1", server.port())).ok());
+    // The laptop's daemon knows none of these, and each receipt that it refuses is a line of the log.
+    let request =
+        json!({"kind": "request", "request": {"timeout_seconds": 900, "reply_port": laptop.port()}});
+    for _ in 0..5 {
+        laptop.connect(&server).batch((0..1000).map(|_| laptop.envelope(&server, &request)));
+    }
+    let (store, sql) = (server.store(), "SELECT count(*) FROM outbox WHERE state = 'refused'");
+    eventually("the refusals", || store.query_row(sql, [], |row| row.get(0)) == Ok(5000));
     assert_eq!(laptop.post(&server, &json!({})).status, 202);
     daemon.signal("TERM");
     assert_eq!(daemon.exit_code(), Some(0));
+}
+
+#[test]
+fn sigterm_ends_a_daemon_that_is_stuck_in_a_read() {
+    let solo = World::new().node("solo", |_| {});
+    solo.configure(&json!({}));
+    let mut daemon = Running::start(solo.command("serve").stderr(Stdio::null()));
+    until("the listener", || std::net::TcpStream::connect(("127.0.0.1", solo.port())).ok());
+    let pipe = solo.home.join("pipe");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    std::fs::rename(pipe, solo.home.join("config.json")).unwrap();
+    // This returns once the daemon has opened it too.
+    let _never_written = std::fs::File::create(solo.home.join("config.json")).unwrap();
+    daemon.signal("TERM");
+    assert_eq!(daemon.exit_code(), Some(1));
 }
 
 #[test]

@@ -113,6 +113,7 @@ fn a_hold_says_what_happened_and_what_to_do() {
 #[test]
 fn a_program_that_cannot_start_stops_the_worker_and_costs_no_attempt() {
     let solo = office(&json!({"retry_backoff": "50ms"}));
+    solo.error("work --agent a --drain -- ./absent", "wake_failed");
     let ids = ["one", "two", "three"].map(|text| solo.id(&format!("send @a {text}")));
     for (name, text, mode) in [
         ("plain", "#!/bin/sh\n", 0o600),

@@ -3,6 +3,8 @@
 mod backoff;
 mod delivery;
 mod queue;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::str::FromStr;
