@@ -76,27 +76,53 @@ impl fmt::Display for AgentName {
 
 json_string!(AgentName);
 
-/// Tailscale's StableID, which survives renames and is never given to another node.
+/// One node, through every rename: Tailscale's StableID. If another node had that before, a mark follows it.
+/// See [`crate::Holder`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub String);
 
 impl NodeId {
-    /// `node:HEX`, the id's spelling in rules, addresses and envelopes.
-    pub fn stable_name(&self) -> String {
-        format!("node:{}", HEXLOWER.encode(self.0.as_bytes()))
+    const MARK: char = '#';
+
+    pub(crate) fn marked(&self, mark: &str) -> Self {
+        Self(format!("{}{}{mark}", self.unmarked().0, Self::MARK))
     }
 
-    /// Reads the `HEX` of `node:HEX`.
-    pub fn from_hex(hex: &str) -> Result<Self, Invalid> {
-        HEXLOWER_PERMISSIVE
+    /// The id as Tailscale and other machines know it.
+    pub fn unmarked(&self) -> Self {
+        Self(self.0.split(Self::MARK).next().unwrap_or_default().into())
+    }
+
+    /// `node:HEX` or `node:HEX-MARK`, the id's spelling in rules and addresses.
+    pub fn stable_name(&self) -> String {
+        match self.0.split_once(Self::MARK) {
+            Some((_, mark)) => format!("{}-{mark}", self.wire_name()),
+            None => self.wire_name(),
+        }
+    }
+
+    /// `node:HEX`, the id's spelling in envelopes.
+    pub fn wire_name(&self) -> String {
+        format!("node:{}", HEXLOWER.encode(self.unmarked().0.as_bytes()))
+    }
+
+    /// Reads what follows the `node:` of a stable name.
+    pub fn from_hex(text: &str) -> Result<Self, Invalid> {
+        let (hex, mark) = text.split_once('-').map_or((text, None), |(hex, mark)| (hex, Some(mark)));
+        let id = HEXLOWER_PERMISSIVE
             .decode(hex.as_bytes())
             .ok()
             .and_then(|bytes| String::from_utf8(bytes).ok())
-            .filter(|id| !id.is_empty())
-            .map(Self)
-            .ok_or_else(|| {
-                Invalid(format!("'node:{hex}' is not a stable name; `tailpost policy explain PEER` shows it"))
-            })
+            .filter(|id| !id.is_empty() && !id.contains(Self::MARK));
+        match (id, mark) {
+            (Some(id), None) => Ok(Self(id)),
+            (Some(id), Some(mark)) if !mark.is_empty() && mark.bytes().all(|b| b.is_ascii_hexdigit()) => {
+                Ok(Self(id).marked(mark))
+            }
+            _ => Err(Invalid(format!(
+                "'node:{text}' is not a stable name; `tailpost policy explain PEER` shows it"
+            ))),
+        }
     }
 }
 
@@ -156,5 +182,8 @@ mod tests {
         assert_eq!(NodeId("nA1".into()).stable_name(), "node:6e4131");
         assert_eq!(NodeId::from_hex("6E4131"), Ok(NodeId("nA1".into())));
         assert!(NodeId::from_hex("nA1").is_err());
+        let later = NodeId::from_hex("32-1f").unwrap();
+        assert_eq!([later.stable_name(), later.wire_name()], ["node:32-1f", "node:32"]);
+        assert!(NodeId::from_hex("32-").is_err());
     }
 }

@@ -42,7 +42,7 @@ pub enum Miss {
 
 impl Term {
     /// `foreign_too` lets names and tags match nodes of other tailnets.
-    fn check(&self, peer: &Principal, foreign_too: bool) -> Result<(), Miss> {
+    pub(crate) fn check(&self, peer: &Principal, foreign_too: bool) -> Result<(), Miss> {
         let has = |list: &[String], wanted: &str| list.iter().any(|item| item.eq_ignore_ascii_case(wanted));
         let (found, miss) = match self {
             Self::Label(label) => (peer.label() == label, Miss::Name),
@@ -51,7 +51,7 @@ impl Term {
             Self::Tag(tag) => (has(&peer.tags, tag), Miss::Tag),
             // Some control servers report the registering user for a tagged node.
             Self::User(_) if !peer.tags.is_empty() => (false, Miss::Tagged),
-            Self::User(login) => (peer.user.eq_ignore_ascii_case(login), Miss::User),
+            Self::User(login) => (is_same_login(&peer.user, login), Miss::User),
             Self::Cap(cap) => (has(&peer.caps, cap), Miss::Cap),
         };
         if !found {
@@ -63,9 +63,14 @@ impl Term {
         }
     }
 
-    fn names_a_node(&self) -> bool {
+    pub(crate) fn names_a_node(&self) -> bool {
         matches!(self, Self::Label(_) | Self::FullName(_) | Self::Node(_))
     }
+}
+
+/// Headscale's policy spells the login `bob` as `bob@`.
+fn is_same_login(a: &str, b: &str) -> bool {
+    a.trim_end_matches('@').eq_ignore_ascii_case(b.trim_end_matches('@'))
 }
 
 impl FromStr for Term {
@@ -129,7 +134,7 @@ pub struct Rule(Vec<Term>);
 
 impl Rule {
     /// Sorted, so that two spellings of one rule are equal.
-    fn new(mut terms: Vec<Term>) -> Self {
+    pub(crate) fn new(mut terms: Vec<Term>) -> Self {
         terms.sort();
         terms.dedup();
         Self(terms)
@@ -249,6 +254,14 @@ mod tests {
         assert_eq!(rule("user:me").grants(&Principal::sample("", Guest, "Me", &[])), Ok(()));
         let tagged = Principal::sample("ci.our.ts.net", Member, "me", &["tag:ci"]);
         assert_eq!(rule("user:me").grants(&tagged), Err(Miss::Tagged));
+    }
+
+    #[test]
+    fn a_login_with_no_domain_matches_with_and_without_its_at_sign() {
+        let peer = |user| Principal::sample("a.our.ts.net", Member, user, &[]);
+        assert_eq!(rule("user:bob@").grants(&peer("bob")), Ok(()));
+        assert_eq!(rule("user:bob").denies(&peer("bob@")), Ok(()));
+        assert_eq!(rule("user:bob@").grants(&peer("bob@example.com")), Err(Miss::User));
     }
 
     #[test]

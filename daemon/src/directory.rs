@@ -19,15 +19,17 @@ pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
 impl App {
     /// This node, as long as it is on the tailnet that the rules were written for.
     pub(crate) async fn me(&self) -> Result<Me> {
-        let me = self.api().me().await.map_err(unavailable)?;
+        let mut me = self.api().me().await.map_err(unavailable)?;
         self.check_tailnet(&me.tailnet).await?;
+        self.recognise_nodes(vec![&mut me.node]).await?;
         Ok(me)
     }
 
     /// Asks tailscaled for the whole tailnet, and remembers it.
     pub(crate) async fn netmap(&self) -> Result<Netmap> {
-        let netmap = self.api().netmap().await.map_err(unavailable)?;
+        let mut netmap = self.api().netmap().await.map_err(unavailable)?;
         self.check_tailnet(&netmap.me.tailnet).await?;
+        self.recognise_nodes(netmap.peers.iter_mut().chain([&mut netmap.me.node]).collect()).await?;
         let me = netmap.me.clone();
         let known = |node: &Node| Known { id: node.id.clone(), name: node.name(), node: node.clone() };
         let nodes: Vec<_> = netmap.peers.iter().chain([&me.node]).map(known).collect();
@@ -74,24 +76,42 @@ impl App {
             (None, Host::Name(name)) => netmap.alias(name).await,
             (found, _) => found,
         };
-        found.cloned().ok_or_else(|| {
-            let hint = match text::nearest(&host.to_string(), netmap.peers.iter().map(Node::label)) {
-                Some(near) => format!("did you mean '{near}'?"),
-                None => "`tailpost peers` lists them".into(),
-            };
-            self.agent_hint(
-                host,
-                Code::UnknownPeer.because(format!("no machine on the tailnet is '{host}'")).hint(hint),
-            )
-        })
+        match found {
+            Some(node) => Ok(node.clone()),
+            None => Err(self.agent_hint(host, self.unknown(host, &netmap).await)),
+        }
+    }
+
+    /// Why no node answers to a name.
+    async fn unknown(&self, host: &Host, netmap: &Netmap) -> Error {
+        if let Host::Node(id) = host
+            && let Ok(Some(successor)) = self.read(|db| db.successor(id))
+        {
+            return Code::UnknownPeer
+                .because(format!("{host} was another machine before it became {}", successor.name()))
+                .hint(format!("for the new one, write its name or {}", successor.id.stable_name()));
+        }
+        let hint = match text::nearest(&host.to_string(), netmap.peers.iter().map(Node::label)) {
+            Some(near) => format!("did you mean '{near}'?"),
+            None => "`tailpost peers` lists them".into(),
+        };
+        let why = match self.api().me().await {
+            Ok(_) => format!("no machine on the tailnet is '{host}', unless the tailnet's policy hides it"),
+            Err(down) => format!("no machine that was last seen on the tailnet is '{host}': {down}"),
+        };
+        Code::UnknownPeer.because(why).hint(hint)
     }
 
     /// What WhoIs says of a node now.
     pub(crate) async fn whois(&self, me: &Me, node: &Node) -> Result<Principal> {
-        let unknown = || Code::UnknownPeer.because(format!("Tailscale does not vouch for {}", node.name()));
-        let address = SocketAddr::new(*node.ips.first().ok_or_else(unknown)?, 0);
-        let whois = self.api().whois(address).await.map_err(unavailable)?;
-        whois.and_then(|whois| whois.principal(me)).filter(|peer| peer.id == node.id).ok_or_else(unknown)
+        let unknown = || {
+            let why = if node.expired { ", whose key has expired" } else { "" };
+            Code::UnknownPeer.because(format!("Tailscale does not vouch for {}{why}", node.name()))
+        };
+        // The address that would be dialled is the one to ask about.
+        let ip = me.path_to(node).map(|(_, ip)| ip).or(node.ips.first().copied()).ok_or_else(unknown)?;
+        let peer = self.who_is_at(me, SocketAddr::new(ip, 0)).await?;
+        peer.filter(|peer| peer.id == node.id).ok_or_else(unknown)
     }
 
     /// A node's first label where that is unambiguous as an address, and otherwise its full name.

@@ -7,6 +7,7 @@ mod courier;
 mod directory;
 mod files;
 mod health;
+mod holders;
 mod ingest;
 mod link;
 pub mod ops;

@@ -39,8 +39,12 @@ pub(crate) const CONFIRM_HEADER: &str = "tailpost-confirm";
 pub(crate) enum Failure {
     #[error("{0}")]
     Tailscale(String),
-    #[error("the node is no longer on the tailnet")]
+    #[error("the node is no longer on the tailnet, or the tailnet's policy hides it")]
     Gone,
+    #[error("held, because the node's id now belongs to another machine, {0}")]
+    Replaced(String),
+    #[error("the node's Tailscale key has expired, so it must log in again")]
+    Expired,
     #[error("Tailscale reports the node offline")]
     Offline,
     #[error("no answer on port {0}; the tailnet's policy may block it")]
@@ -154,9 +158,9 @@ impl Link {
         Ok(Addressing {
             from_port,
             from_name: open.me.node.name(),
-            from_stable: open.me.node.id.stable_name(),
+            from_stable: open.me.node.id.wire_name(),
             to_name: open.peer.name(),
-            to_stable: open.peer.id.stable_name(),
+            to_stable: open.peer.id.wire_name(),
             ..Addressing::default()
         })
     }
@@ -165,11 +169,7 @@ impl Link {
     pub async fn origin(&self) -> tailpost_mailbox::Result<Origin> {
         let Open { me, peer, .. } =
             self.open.as_ref().ok_or_else(|| Code::Unreachable.because(Failure::Gone))?;
-        Ok(Origin::new(
-            Sender::Peer(self.app.whois(me, peer).await?),
-            me.node.name(),
-            me.node.id.stable_name(),
-        ))
+        Ok(Origin::new(Sender::Peer(self.app.whois(me, peer).await?), me.node.name(), me.node.id.wire_name()))
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Answer, Failure> {
@@ -243,21 +243,33 @@ impl Link {
         }
         let open = match open {
             Some(open) => open,
-            None => match self.dial().await {
-                // With no daemon to keep the list of nodes fresh, it may simply be old.
-                Err(Failure::Gone) if !self.app.is_daemon() && self.app.netmap().await.is_ok() => {
-                    self.dial().await?
-                }
-                dialled => dialled?,
-            },
+            None => self.dial_or_ask_again().await?,
         };
         Ok(self.open.insert(open))
+    }
+
+    async fn dial_or_ask_again(&self) -> Result<Open, Failure> {
+        let dialled = match self.dial().await {
+            // The stored list of nodes may simply be old.
+            Err(Failure::Gone | Failure::Expired) if self.app.netmap().await.is_ok() => self.dial().await,
+            dialled => dialled,
+        };
+        dialled.map_err(|failure| match self.app.read(|db| db.successor(&self.node)) {
+            Ok(Some(successor)) if failure == Failure::Gone => Failure::Replaced(successor.name()),
+            _ => failure,
+        })
     }
 
     async fn dial(&self) -> Result<Open, Failure> {
         let tailscale = |error: tailpost_mailbox::Error| Failure::Tailscale(error.to_string());
         let me = self.app.me().await.map_err(tailscale)?;
         let peer: Node = self.app.read(|db| db.peer(&self.node)).map_err(tailscale)?.ok_or(Failure::Gone)?;
+        match self.app.whois(&me, &peer).await {
+            Ok(_) => {}
+            Err(error) if error.code != Code::UnknownPeer => return Err(tailscale(error)),
+            Err(_) if peer.expired => return Err(Failure::Expired),
+            Err(_) => return Err(Failure::Gone),
+        }
         let stream = match timeout(self.patience, self.app.api().dial(&me, &peer, self.port)).await {
             Ok(Ok(stream)) => stream,
             Ok(Err(DialError::Moved(_))) => return Err(Failure::Gone),

@@ -83,7 +83,7 @@ impl Arrival {
         let (envelope, json) = Envelope::parse(bytes)?;
         // A response is checked against its request instead.
         if envelope.response.is_none() {
-            if !origin.is_sender(&envelope.from) || (envelope.is_pull() && envelope.from != origin.key) {
+            if !origin.is_sender(&envelope.from) || (envelope.is_pull() && envelope.from != origin.wire_key) {
                 return Err(wrong_sender(origin));
             }
             if !origin.is_receiver(&envelope.to) {

@@ -26,6 +26,7 @@ pub mod outbox;
 pub mod peers;
 pub mod prune;
 pub mod record;
+pub mod refusals;
 pub mod request;
 pub mod restore;
 pub mod store;

@@ -51,16 +51,19 @@ pub struct Origin {
     pub sender: Sender,
     /// This node's name at the time.
     pub receiver: String,
-    /// This node's stable name.
+    /// This node's stable name, as envelopes have it.
     pub(crate) receiver_key: String,
     pub(crate) key: String,
+    /// The key, as envelopes have it.
+    pub(crate) wire_key: String,
     pub(crate) json: String,
 }
 
 impl Origin {
     pub fn new(sender: Sender, receiver: String, receiver_key: String) -> Self {
         let json = serde_json::json!(sender).to_string();
-        Self { key: sender.key(), sender, receiver, receiver_key, json }
+        let wire_key = sender.peer().map_or_else(|| sender.key(), |peer| peer.id.wire_name());
+        Self { key: sender.key(), wire_key, sender, receiver, receiver_key, json }
     }
 
     pub fn local() -> Self {
@@ -69,7 +72,8 @@ impl Origin {
 
     /// Whether an envelope's `from` is the sender's name or stable name.
     pub(crate) fn is_sender(&self, from: &str) -> bool {
-        same_name(from, &self.key) || self.sender.peer().is_some_and(|peer| same_name(from, &peer.dns_name))
+        same_name(from, &self.wire_key)
+            || self.sender.peer().is_some_and(|peer| same_name(from, &peer.dns_name))
     }
 
     /// Whether an envelope's `to` is our full, short or stable name.

@@ -1,15 +1,17 @@
-//! What the store remembers of other nodes: the last known list, and who was refused.
+//! What the store remembers of other nodes: the last known list, and every node that has been behind each id.
 
 use std::collections::HashMap;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use tailpost_config::{NodeId, Principal, Rule, Time};
+use tailpost_config::{Holder, NodeId, Time};
 
-use crate::store::Json;
-use crate::{Db, Result, Tx};
+use crate::store::{Json, Row};
+use crate::{Cause, Db, Result, Tx};
 
-const REFUSALS_KEPT: u32 = 100;
+const HOLDERS: &str = "SELECT node, dns_name, user, tags, created, machine, met_at FROM holders";
+/// The stable name ?1, and each that adds a mark to it.
+const OF_ID: &str = "node >= ?1 AND node < ?1 || '.'";
 
 /// A node, with the keys that it is looked up by.
 pub struct Known<T> {
@@ -18,14 +20,17 @@ pub struct Known<T> {
     pub node: T,
 }
 
-/// The last time that the access policy refused one peer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Refusal {
-    pub at: Time,
-    pub peer: Principal,
-    pub reason: String,
-    /// The rule that would admit it, unless it is denied.
-    pub admitted_by: Option<Rule>,
+fn read_holder(row: &Row<'_>) -> Result<Holder> {
+    let id = NodeId::from_hex(row.str(0)?.trim_start_matches("node:"));
+    Ok(Holder {
+        id: id.map_err(|error| Cause::Row.because(error))?,
+        dns_name: row.get(1)?,
+        user: row.get(2)?,
+        tags: row.json(3)?,
+        created: row.maybe_time(4)?,
+        machine: row.get(5)?,
+        met_at: row.maybe_time(6)?,
+    })
 }
 
 impl Db<'_> {
@@ -44,9 +49,20 @@ impl Db<'_> {
         self.all_readable("SELECT json FROM peers ORDER BY name", [], |row| row.json(0))
     }
 
-    /// Newest first.
-    pub fn refusals(&self) -> Result<Vec<Refusal>> {
-        self.all_readable("SELECT json FROM refusals ORDER BY at DESC", [], |row| row.json(0))
+    /// The nodes that have had the same id from Tailscale as this one, itself included. The latest comes first.
+    pub fn holders_of(&self, id: &NodeId) -> Result<Vec<Holder>> {
+        let sql = format!("{HOLDERS} WHERE {OF_ID} ORDER BY turn DESC");
+        self.all_readable(&sql, [id.wire_name()], |row| read_holder(&row))
+    }
+
+    /// The node that has had this one's id since, if any has.
+    pub fn successor(&self, id: &NodeId) -> Result<Option<Holder>> {
+        Ok(self.holders_of(id)?.into_iter().next().filter(|latest| latest.id != *id))
+    }
+
+    /// Of those that have had one id, the latest comes first.
+    pub fn all_holders(&self) -> Result<Vec<Holder>> {
+        self.all_readable(&format!("{HOLDERS} ORDER BY turn DESC"), [], |row| read_holder(&row))
     }
 }
 
@@ -69,11 +85,18 @@ impl Tx<'_> {
         stored.keys().try_for_each(|gone| self.run("DELETE FROM peers WHERE node = ?1", [gone]).map(drop))
     }
 
-    pub fn note_refusal(&mut self, refusal: &Refusal) -> Result<()> {
-        let row = (refusal.peer.id.stable_name(), refusal.at.millis(), Json(refusal));
-        self.run("INSERT OR REPLACE INTO refusals VALUES (?1, ?2, ?3)", row)?;
-        let trim =
-            "DELETE FROM refusals WHERE node NOT IN (SELECT node FROM refusals ORDER BY at DESC LIMIT ?1)";
-        self.run(trim, [REFUSALS_KEPT]).map(drop)
+    /// Records a node as the latest behind its id.
+    pub fn remember_holder(&mut self, holder: &Holder) -> Result<()> {
+        let sql = format!(
+            "INSERT OR REPLACE INTO holders SELECT ?2, coalesce(max(turn), 0) + 1, ?3, ?4, ?5, ?6, ?7, ?8
+            FROM holders WHERE {OF_ID}"
+        );
+        let Holder { id, dns_name, user, tags, created, machine, met_at } = holder;
+        let (created, met_at) = (created.map(Time::millis), met_at.map(Time::millis));
+        self.run(
+            &sql,
+            (id.wire_name(), id.stable_name(), dns_name, user, Json(tags), created, machine, met_at),
+        )
+        .map(drop)
     }
 }

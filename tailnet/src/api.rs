@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Deserializer};
-use tailpost_config::{Membership, NodeId, Principal};
+use tailpost_config::{Holder, NodeId, Principal, Time};
 
 use crate::{Me, Netmap, Node, TailnetName};
 
@@ -37,6 +37,8 @@ reply! {
         "StableID" id: NodeId,
         "Name" name: String,
         "Sharer" sharer: i64,
+        "Created" created: String,
+        "Machine" machine: String,
         "Tags" tags: Vec<String>,
         "Addresses" addresses: Vec<String>,
         "Expired" expired: bool,
@@ -69,6 +71,7 @@ reply! {
         "TailscaleIPs" ips: Vec<IpAddr>,
         "Tags" tags: Vec<String>,
         "UserID" user: i64,
+        "Created" created: String,
         "Online" online: bool,
         "Expired" expired: bool,
     }
@@ -98,7 +101,28 @@ fn plain(name: &str) -> String {
     name.trim_end_matches('.').to_ascii_lowercase()
 }
 
+/// Go writes the year 1 for a time that it does not have.
+fn moment(text: &str) -> Option<Time> {
+    text.parse::<jiff::Timestamp>().ok().map(Time::from).filter(|at| at.millis() > 0)
+}
+
 impl Whois {
+    /// The node behind the address, whether or not Tailscale vouches for it.
+    pub fn holder(&self) -> Holder {
+        let node = &self.node;
+        // A key that is not given may be written as all zeros.
+        let has_key = node.machine.trim_start_matches("mkey:").bytes().any(|digit| digit != b'0');
+        Holder {
+            id: node.id.clone(),
+            dns_name: plain(&node.name),
+            user: self.profile.login.clone(),
+            tags: node.tags.clone(),
+            created: moment(&node.created),
+            machine: has_key.then(|| node.machine.clone()),
+            met_at: None,
+        }
+    }
+
     /// The peer as rules see it, or `None` if Tailscale does not vouch for it.
     pub fn principal(self, me: &Me) -> Option<Principal> {
         let node = self.node;
@@ -106,12 +130,7 @@ impl Whois {
             return None;
         }
         let dns_name = plain(&node.name);
-        let membership = match () {
-            () if node.id == me.node.id => Membership::ThisNode,
-            () if dns_name.is_empty() => Membership::Guest,
-            () if node.sharer == 0 && me.tailnet.owns(&dns_name) => Membership::Member,
-            () => Membership::SharedIn,
-        };
+        let membership = me.membership_of(&node.id, &dns_name, node.sharer != 0);
         Some(Principal {
             ip: node.addresses.iter().find_map(|prefix| prefix.split('/').next()?.parse().ok())?,
             id: node.id,
@@ -121,6 +140,15 @@ impl Whois {
             tags: node.tags,
             caps: self.caps.into_keys().collect(),
         })
+    }
+}
+
+impl StatusNode {
+    /// Mullvad's exit nodes and Funnel's relays come by the hundred, and are nobody's machines.
+    fn is_infrastructure(&self) -> bool {
+        let name = plain(&self.name);
+        name.ends_with(".mullvad.ts.net")
+            || (name.is_empty() && self.tags.iter().any(|tag| tag == "tag:ingress"))
     }
 }
 
@@ -136,9 +164,12 @@ impl Status {
             id: node.id,
             ips: node.ips,
             tags: node.tags,
-            online: node.online,
+            online: node.online && !node.expired,
+            expired: node.expired,
+            created: moment(&node.created),
         };
-        let mut peers: Vec<Node> = self.peers.into_values().filter(|peer| !peer.expired).map(node).collect();
+        let mut peers: Vec<Node> =
+            self.peers.into_values().filter(|peer| !peer.is_infrastructure()).map(node).collect();
         peers.sort_by(|a, b| (&a.dns_name, &a.id).cmp(&(&b.dns_name, &b.id)));
         let me = node(self.me);
         // Headscale without a base domain gives dotless names, and our own as the "suffix".

@@ -1,4 +1,4 @@
-//! Connections to a node that cannot reach another node, or leave the tailnet.
+//! Connections that cannot leave the tailnet.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -18,7 +18,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub enum DialError {
     #[error(transparent)]
     Tailscale(#[from] Error),
-    /// The node's address is stale: WhoIs gives it to another node, or to none.
+    /// The node's address is stale.
     #[error("Tailscale no longer has this node at {0}")]
     Moved(IpAddr),
     #[error("this node and the peer have no address family in common")]
@@ -28,15 +28,10 @@ pub enum DialError {
 }
 
 impl LocalApi {
-    /// Connects to a node, once WhoIs confirms that the address is still that node's. Safe to drop.
+    /// Connects to a node. The caller has asked WhoIs that the address is still that node's. Safe to drop.
     pub async fn dial(&self, me: &Me, node: &Node, port: u16) -> Result<Box<dyn Stream>, DialError> {
-        let pair = |ip: &IpAddr| Some((*me.node.ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4())?, *ip));
-        let (own, ip) = node.ips.iter().find_map(pair).ok_or(DialError::NoAddress)?;
+        let (own, ip) = me.path_to(node).ok_or(DialError::NoAddress)?;
         let address = SocketAddr::new(ip, port);
-        let holder = self.whois(address).await?.and_then(|whois| whois.principal(me));
-        if holder.is_none_or(|holder| holder.id != node.id) {
-            return Err(DialError::Moved(ip));
-        }
         if me.userspace {
             return self.dial_through_tailscaled(address).await;
         }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use tailpost_config::{Host, NodeId, text};
+use tailpost_config::{Holder, Host, Membership, NodeId, Time, text};
 
 /// Whether Tailscale hands out this address: 100.64.0.0/10 or fd7a:115c:a1e0::/48.
 pub fn is_tailnet_address(ip: IpAddr) -> bool {
@@ -25,6 +25,11 @@ pub struct Node {
     pub tags: Vec<String>,
     /// Connected to the control server: a hint only.
     pub online: bool,
+    /// Its key has expired. It keeps its id when it logs in again.
+    #[serde(default)]
+    pub expired: bool,
+    #[serde(skip)]
+    pub created: Option<Time>,
 }
 
 impl Node {
@@ -35,6 +40,18 @@ impl Node {
     /// The MagicDNS name, or the stable name for a node that has none.
     pub fn name(&self) -> String {
         if self.dns_name.is_empty() { self.id.stable_name() } else { self.dns_name.clone() }
+    }
+
+    pub fn holder(&self) -> Holder {
+        Holder {
+            id: self.id.unmarked(),
+            dns_name: self.dns_name.clone(),
+            user: self.user.clone(),
+            tags: self.tags.clone(),
+            created: self.created,
+            machine: None,
+            met_at: None,
+        }
     }
 
     pub fn is(&self, host: &Host) -> bool {
@@ -78,6 +95,24 @@ pub struct Me {
     pub tailnet: TailnetName,
     /// tailscaled has no network interface, and relays connections itself.
     pub userspace: bool,
+}
+
+impl Me {
+    pub fn membership_of(&self, id: &NodeId, dns_name: &str, is_shared: bool) -> Membership {
+        match () {
+            () if id.unmarked() == self.node.id.unmarked() => Membership::ThisNode,
+            () if dns_name.is_empty() => Membership::Guest,
+            () if !is_shared && self.tailnet.owns(dns_name) => Membership::Member,
+            () => Membership::SharedIn,
+        }
+    }
+
+    /// Our address and a node's, of one family.
+    pub fn path_to(&self, node: &Node) -> Option<(IpAddr, IpAddr)> {
+        let pair =
+            |ip: &IpAddr| Some((*self.node.ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4())?, *ip));
+        node.ips.iter().find_map(pair)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

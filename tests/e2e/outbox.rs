@@ -113,7 +113,7 @@ fn queued_mail_never_passes_to_a_new_holder_of_the_name_and_address() {
     successor.serve();
 
     eventually("the verdict", || {
-        laptop.rows("outbox flush")[0]["error"] == "the node is no longer on the tailnet"
+        laptop.rows("outbox flush")[0]["error"].to_string().contains("the node is no longer on the tailnet")
     });
     assert_eq!(laptop.json("send server welcome")["state"], "delivered");
     assert_eq!(successor.texts(), ["welcome"]);

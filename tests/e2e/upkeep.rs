@@ -13,7 +13,7 @@ use crate::support::{World, eventually};
 fn init_previews_keeps_a_config_and_admits_only_the_owner_of_a_shared_tailnet() {
     let world = World::new();
     let (server, laptop) = (world.node("server", |_| {}), world.node("laptop", |_| {}));
-    assert_has(&server.json("init")["config"], r#"access_policy\": \"tailnet"#);
+    assert_has(&server.json("init")["config"], "that this tailnet shows today");
     let stranger = world.node("stranger", |node| node.user = "other@example.com".into());
     let before = server.lines("config.json");
     assert_has(server.ok("init"), "several users");

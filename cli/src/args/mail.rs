@@ -170,7 +170,13 @@ pub struct Outbox {
 #[derive(Subcommand)]
 pub enum OutboxAction {
     /// Try a message again, also one that was refused, expired, cancelled or held
-    Retry(Id),
+    Retry {
+        #[command(flatten)]
+        message: Id,
+        /// The machine to send it to, if its own has left the tailnet or has joined anew
+        #[arg(long, value_name = "MACHINE")]
+        to: Option<tailpost_config::Host>,
+    },
     /// Take a queued message out of its line
     Cancel(Id),
     /// Try every queued message now

@@ -64,6 +64,9 @@ pub struct PolicySet {
     /// Accept that the rules now apply to the tailnet that Tailscale has switched to
     #[arg(long, group = "change")]
     pub this_tailnet: bool,
+    /// Take a --deny rule that matches nobody, although it nearly matches someone
+    #[arg(long, requires = "deny")]
+    pub force: bool,
     #[command(flatten)]
     pub consent: Consent,
 }

@@ -39,9 +39,9 @@ pub fn warnings(out: &mut Printer, warnings: &[Warning]) {
     }
 }
 
-pub fn run(app: impl FnOnce() -> Result<App>, args: &policy::Config, out: &mut Printer) -> Result<()> {
+pub async fn run(app: impl FnOnce() -> Result<App>, args: &policy::Config, out: &mut Printer) -> Result<()> {
     match args {
-        policy::Config::Check => out.result(&app()?.check_config()?, |out, checked| {
+        policy::Config::Check => out.result(&app()?.check_config().await?, |out, checked| {
             let verdict = if checked.exists { "is valid" } else { "does not exist, so the defaults apply" };
             say!(out, "{} {verdict}.", checked.path.display());
             warnings(out, &checked.warnings);

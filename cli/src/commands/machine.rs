@@ -72,7 +72,7 @@ pub async fn peers(app: &App, out: &mut Printer) -> Result<()> {
     for peer in app.peers().await? {
         out.row(&peer, peer_row);
     }
-    out.end_rows("No other machine is on this tailnet.");
+    out.end_rows("No other machine is on this tailnet, unless its policy hides some.");
     Ok(())
 }
 
@@ -84,6 +84,7 @@ fn peer_row(out: &mut Printer, peer: &Peer) {
         peer.version.as_deref().unwrap_or_default()
     );
     match &peer.error {
+        _ if peer.expired => say!(out, "    its key has expired"),
         _ if !peer.online => say!(out, "    offline"),
         Some(error) => say!(out, "    {error}"),
         None if peer.agents.is_empty() => say!(out, "    {runs}"),

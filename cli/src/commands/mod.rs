@@ -58,7 +58,7 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Import { dir } => import::run(&app()?, &dir, out).await,
         Command::Policy(args) => policy::run(&app()?, args, out).await,
         Command::WakeConfig(args) => config::wake_config(&app()?, *args, out).await,
-        Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out),
+        Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out).await,
         Command::Agents(args) => config::agents(&app()?, args, out).await,
         Command::Session(args) => bridges::session(&app()?, args, out).await,
         Command::Mcp { agent } => Box::pin(crate::mcp::run(app()?, agent)).await,

@@ -16,8 +16,11 @@ pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
             app.list_outbox(args.state, args.limit, |row| out.row(&row, list_row))?;
             out.end_rows("Nothing in the outbox.");
         }
-        Some(OutboxAction::Retry(message)) => {
-            let row = app.retry(&message.id).await?;
+        Some(OutboxAction::Retry { message, to }) => {
+            let row = match to {
+                Some(host) => app.retry_to(&message.id, &host).await?,
+                None => app.retry(&message.id).await?,
+            };
             out.result(&row, |out, row| describe(out, row, false));
             if row.state == Delivery::Refused {
                 return Err(Code::Refused.because(format!(

@@ -12,9 +12,17 @@ use crate::print::{Printer, local, say};
 
 pub async fn run(app: &App, args: policy::Policy, out: &mut Printer) -> Result<()> {
     match args {
-        policy::Policy::Show => out.result(&app.policy()?, show),
-        policy::Policy::Set(policy::PolicySet { mode, allow, deny, remove, this_tailnet, consent }) => {
-            let change = PolicyChange { mode, allow, deny, remove, this_tailnet };
+        policy::Policy::Show => out.result(&app.policy().await?, show),
+        policy::Policy::Set(policy::PolicySet {
+            mode,
+            allow,
+            deny,
+            remove,
+            this_tailnet,
+            force,
+            consent,
+        }) => {
+            let change = PolicyChange { mode, allow, deny, remove, this_tailnet, force };
             out.result(&app.set_policy(change, consent.into()).await?, plan);
         }
         policy::Policy::Explain(args) => {
@@ -49,7 +57,7 @@ fn show(out: &mut Printer, policy: &Policy) {
         policy.agents.iter().for_each(|agent| agent_row(out, agent));
     }
     warnings(out, &policy.warnings);
-    if !policy.refusals.is_empty() {
+    if !policy.refusals.is_empty() || !policy.unidentified.is_empty() {
         say!(out, "");
         say!(out, "Recently refused:");
     }
@@ -61,6 +69,10 @@ fn show(out: &mut Printer, policy: &Policy) {
             .map(|rule| format!("; \"{rule}\" would admit it"))
             .unwrap_or_default();
         say!(out, "    {}{remedy}", refusal.reason);
+    }
+    for refusal in &policy.unidentified {
+        say!(out, "  {}  {}, which Tailscale did not identify", local(refusal.at), refusal.ip);
+        say!(out, "    {}", refusal.reason);
     }
 }
 

@@ -25,12 +25,18 @@ pub async fn init(home: Home, args: Init, out: &mut Printer) -> Result<()> {
                 it.tailscale_error.as_deref().unwrap_or_default()
             )),
         }
-        say!(out, "{} {}:", if it.applied { "Wrote" } else { "Would write" }, it.path.display());
+        let verb = match (it.applied, it.needs_replace) {
+            (true, _) => "Wrote",
+            (false, true) => "A config exists. With --replace, this would overwrite",
+            (false, false) => "Would write",
+        };
+        say!(out, "{} {}:", verb, it.path.display());
         it.config.lines().for_each(|line| say!(out, "  {line}"));
         say!(out, "If your tailnet's policy does not allow everything, add this to its grants:");
         say!(out, "  {}", it.grant);
         say!(out, "Next:");
-        let first = (!it.applied).then_some("init --apply");
+        let first =
+            (!it.applied).then_some(if it.needs_replace { "init --replace --apply" } else { "init --apply" });
         let rest = [
             "service install --apply",
             "wake-config --agent NAME --exec PROGRAM --peer-max PEER=now --apply",

@@ -53,7 +53,14 @@ impl App {
         };
         let me = self.me().await?;
         let principal = self.whois(&me, &self.resolve(host).await?).await?;
-        Ok(explain(&self.config(), principal, agent.or_else(|| peer.agent.clone()), at))
+        let (config, sender) = (self.config(), principal.id.stable_name());
+        let mut found = explain(&config, principal, agent.or_else(|| peer.agent.clone()), at);
+        let agent = found.agent.as_ref().map_or("", AgentName::as_str);
+        let next_wake = self.read(|db| db.next_wake_allowed(&sender, agent, found.wake_rate))?;
+        if let Some(wake) = found.wake.as_mut().filter(|_| next_wake.is_none_or(|next| next > at)) {
+            wake.rate_limit(found.wake_rate);
+        }
+        Ok(found)
     }
 }
 
@@ -89,10 +96,7 @@ fn explain(config: &Config, peer: Principal, agent: Option<AgentName>, at: Time)
     };
     let would_admit = verdict.as_ref().err().and_then(|refused| refused.admitting_rule(&peer));
     let (cap, wake_rate) = (PeerCap::of(config, &peer), config.wake_rate_for(None, agent));
-    let mut wake = Decision::new(config, cap, &to, WakeLevel::Now, at);
-    if wake_rate == 0 {
-        wake.rate_limit(0);
-    }
+    let wake = Decision::new(config, cap, &to, WakeLevel::Now, at);
     Explanation {
         stable_name: peer.id.stable_name(),
         at,

@@ -1,10 +1,10 @@
 //! `init`: a first config, made for the tailnet that this machine is on.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::json;
-use tailpost_config::{Config, DEFAULT_PORT, UserPath};
+use tailpost_config::{Config, DEFAULT_PORT, UserPath, owner_terms};
 use tailpost_mailbox::home::{Keep, replace_file};
 use tailpost_mailbox::{Code, Result};
 use tailpost_tailnet::{LocalApi, Netmap};
@@ -22,27 +22,39 @@ pub struct Initialised {
     pub config: String,
     /// For the tailnet's policy file, unless that already allows everything.
     pub grant: serde_json::Value,
+    /// Another config is there, and only `--replace` writes over it.
+    pub needs_replace: bool,
     pub applied: bool,
 }
 
-fn has_several_users(netmap: &Netmap) -> bool {
-    let own = netmap
-        .peers
-        .iter()
-        .chain([&netmap.me.node])
-        .filter(|node| node.tags.is_empty() && netmap.me.tailnet.owns(&node.dns_name));
-    own.map(|node| &node.user).collect::<HashSet<_>>().len() > 1
+/// Whom a first config admits: this machine's owner, and with only one user in sight, that user and every tag.
+/// It is never everyone, because the tailnet's policy may hide other users.
+fn trusted(netmap: &Netmap) -> (Vec<String>, &'static str) {
+    let me = &netmap.me;
+    let own = netmap.peers.iter().chain([&me.node]).filter(|node| me.tailnet.owns(&node.dns_name));
+    let owners: BTreeSet<String> = own.flat_map(|node| owner_terms(&node.user, &node.tags)).collect();
+    if owners.iter().filter(|owner| owner.starts_with("user:")).count() > 1 {
+        let why = "This tailnet has several users, so only this machine's owner may write.";
+        return (owner_terms(&me.node.user, &me.node.tags), why);
+    }
+    (owners.into_iter().rev().collect(), "The user and the tags that this tailnet shows today may write.")
+}
+
+/// An owner as a policy file spells it. Headscale takes a login with no `@` for a host's name.
+fn in_policy(owner: &str) -> String {
+    match owner.strip_prefix("user:") {
+        Some(login) if login.contains('@') => login.into(),
+        Some(login) => format!("{login}@"),
+        None => owner.into(),
+    }
 }
 
 fn first_config(netmap: Option<&Netmap>, socket: Option<&UserPath>, port: u16) -> String {
     let owners = netmap.map_or(vec!["user:you@example.com".into()], |netmap| {
-        tailpost_config::owner_terms(&netmap.me.node.user, &netmap.me.node.tags)
+        owner_terms(&netmap.me.node.user, &netmap.me.node.tags)
     });
-    let access = if netmap.is_some_and(has_several_users) {
-        format!(
-            "// This tailnet has several users, so only this machine's owner may write.\n  \"access_policy\": \"allowlist\",\n  \"allow\": {},",
-            json!(owners)
-        )
+    let access = if let Some((allowed, why)) = netmap.map(trusted) {
+        format!("// {why}\n  \"access_policy\": \"allowlist\",\n  \"allow\": {},", json!(allowed))
     } else {
         "// Every other node of this tailnet may write. \"allowlist\" admits only \"allow\".\n  \"access_policy\": \"tailnet\",".into()
     };
@@ -78,16 +90,15 @@ impl App {
         let netmap = LocalApi::new(socket.as_ref().map(|path| path.resolve(self.home.path()))).netmap().await;
         let config = first_config(netmap.as_ref().ok(), socket.as_ref(), present.port.get());
         self.parse_config(&config)?;
+        let _only_editor = self.home.lock("config")?;
+        let is_in_the_way =
+            path.exists() && !consent.replace && self.config_text().ok().flatten().as_ref() != Some(&config);
+        if is_in_the_way && consent.apply {
+            return Err(Code::AlreadySet
+                .because(format!("{} exists", path.display()))
+                .hint("add --replace to start afresh; a backup is kept"));
+        }
         if consent.apply {
-            let _only_editor = self.home.lock("config")?;
-            if path.exists()
-                && !consent.replace
-                && self.config_text().ok().flatten().as_ref() != Some(&config)
-            {
-                return Err(Code::AlreadySet
-                    .because(format!("{} exists", path.display()))
-                    .hint("add --replace to start afresh; a backup is kept"));
-            }
             replace_file(
                 &path.with_extension("schema.json"),
                 format!("{:#}\n", Config::json_schema()).as_bytes(),
@@ -96,10 +107,10 @@ impl App {
             self.install_config(&config)?;
         }
         let tailscale_error = netmap.as_ref().err().map(ToString::to_string);
-        let node = netmap.ok().map(|netmap| netmap.me.node);
-        let owners = node.as_ref().map_or(vec!["autogroup:member".into()], |node| {
-            if node.tags.is_empty() { vec![node.user.clone()] } else { node.tags.clone() }
+        let owners = netmap.as_ref().map_or(vec!["autogroup:member".into()], |netmap| {
+            trusted(netmap).0.iter().map(|owner| in_policy(owner)).collect()
         });
+        let node = netmap.ok().map(|netmap| netmap.me.node);
         let grant = json!({"src": owners, "dst": owners, "ip": [format!("tcp:{}", present.port)]});
         Ok(Initialised {
             node: node.map(Into::into),
@@ -107,6 +118,7 @@ impl App {
             path,
             config,
             grant,
+            needs_replace: is_in_the_way,
             applied: consent.apply,
         })
     }

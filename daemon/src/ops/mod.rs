@@ -24,5 +24,6 @@ pub mod service;
 pub mod sessions;
 pub mod status;
 pub mod wake_config;
+mod warnings;
 pub mod why;
 pub mod work;

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::Serialize;
-use tailpost_config::{Dest, Place, Time, WakeLevel, text};
+use tailpost_config::{Dest, Host, NodeId, Place, Time, WakeLevel, text};
 use tailpost_mailbox::intake::WakeReport;
 use tailpost_mailbox::outbox::{Delivery, Entry, Line, Target};
-use tailpost_mailbox::{Db, MessageId, Result};
+use tailpost_mailbox::{Code, Db, MessageId, Result};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::App;
@@ -96,15 +96,46 @@ impl App {
 
     /// Queues an entry again, and waits for the attempt.
     pub async fn retry(&self, id: &str) -> Result<OutboxRow> {
+        self.queue_again(id, None).await
+    }
+
+    /// The same, for the machine that has taken the place of its addressee.
+    pub async fn retry_to(&self, id: &str, host: &Host) -> Result<OutboxRow> {
+        self.queue_again(id, Some(self.stand_in_for(id, host).await?)).await
+    }
+
+    async fn queue_again(&self, id: &str, to: Option<NodeId>) -> Result<OutboxRow> {
         let (id, since) = (id.to_owned(), Time::now());
         let entry = self
             .change(move |tx, config, now| {
                 let entry = tx.find_entry(&id)?;
-                tx.retry(config, &entry, now).map(|()| entry)
+                tx.retry(config, &entry, now)?;
+                if let Some(to) =
+                    to.as_ref().filter(|to| entry.line.route.target != Target::Node((*to).clone()))
+                {
+                    tx.readdress(&entry, to, now)?;
+                }
+                tx.find_entry(&id)
             })
             .await?;
         self.await_attempt(&entry.line, Some(entry.id()), since, CONNECT).await?;
         Ok(self.outbox_row(self.read(|db| db.find_entry(entry.id().as_str()))?))
+    }
+
+    /// The node to move an entry to. Its addressee must have left, or an attempt could reach both.
+    async fn stand_in_for(&self, id: &str, host: &Host) -> Result<NodeId> {
+        let (netmap, to) = (self.netmap().await?, self.resolve(host).await?.id);
+        let line = self.read(|db| db.find_entry(id))?.line;
+        let is_here = |id: &NodeId| netmap.peers.iter().any(|node| node.id == *id);
+        match &line.route.target {
+            _ if !is_here(&to) => {
+                Err(Code::Usage.because(format!("{host} is this machine")).hint("send it anew"))
+            }
+            Target::Node(old) if *old == to || !is_here(old) => Ok(to),
+            _ => Err(Code::WrongState
+                .because(format!("its addressee, {}, is still there", line.name))
+                .hint("--to is for mail whose machine has left the tailnet; cancel this, and send it anew")),
+        }
     }
 
     pub async fn cancel(&self, id: &str) -> Result<OutboxRow> {
@@ -147,7 +178,7 @@ impl App {
     ) -> Result<()> {
         let is_tried = |db: &Db<'_>| {
             let waits = id.map_or_else(|| db.has_queued(line.id, &[]), |id| db.is_queued(id))?;
-            Ok(!waits || db.has_failed_since(line.id, since)?)
+            Ok(!waits || db.has_failed_since(line.id, since, Time::now())?)
         };
         if self.home.daemon_runs()? {
             return timeout(patience, self.until(|db| Ok(is_tried(db)?.then_some(()))))

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tailpost_config::{AgentName, NodeId};
 use tailpost_mailbox::{Code, Result};
-use tailpost_tailnet::{Netmap, Node, TailnetName};
+use tailpost_tailnet::{Node, TailnetName};
 
 use crate::link::Link;
 use crate::{App, Info};
@@ -54,6 +54,8 @@ pub struct Peer {
     #[serde(flatten)]
     pub machine: Machine,
     pub online: bool,
+    /// Its key has expired, so it must log in again.
+    pub expired: bool,
     /// What it runs, by its own account.
     pub product: Option<String>,
     pub version: Option<String>,
@@ -79,20 +81,15 @@ impl App {
     /// Every other node, with what each online one says that it runs.
     pub async fn peers(&self) -> Result<Vec<Peer>> {
         let port = self.config().port.get();
-        let Netmap { me, peers, .. } = self.netmap().await?;
-        let ask = async |mut node: Node| {
-            // Status lacks the login of an owner who has only just joined.
-            if node.user.is_empty()
-                && let Ok(peer) = self.whois(&me, &node).await
-            {
-                node.user = peer.user;
-            }
+        let peers = self.netmap().await?.peers;
+        let ask = async |node: Node| {
             let answer = if node.online { Some(self.info(&node.id, port).await) } else { None };
             let error = answer.as_ref().and_then(|answer| Some(answer.as_ref().err()?.to_string()));
             let info = answer.and_then(Result::ok).unwrap_or_default();
             let agents = info.agents.into_iter().map(|listed| listed.agent).collect();
             Peer {
                 online: node.online,
+                expired: node.expired,
                 machine: node.into(),
                 product: info.product,
                 version: info.version,

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use tailpost_config::edit::{EditError, Editor};
-use tailpost_config::lint::{self, Warning};
-use tailpost_config::{Config, Host, Principal, Rule, Term};
+use tailpost_config::lint::Warning;
+use tailpost_config::{Config, Host, Principal, Rule, Term, text};
 use tailpost_mailbox::home::{Keep, Lock, replace_file};
 use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Node;
@@ -89,7 +89,7 @@ impl App {
 
     pub(crate) fn finish(&self, draft: Draft) -> Result<Plan> {
         let edited = draft.editor.finish().map_err(edit_error)?;
-        let warnings = lint::warnings(&edited.config);
+        let warnings = self.warnings(&edited.config);
         let mut plan = Plan { changes: edited.changes, notes: draft.notes, warnings, ..Plan::default() };
         plan.applied = draft.consent.apply;
         if plan.applied && !plan.changes.is_empty() {
@@ -100,7 +100,11 @@ impl App {
 
     /// Narrows a granting rule that is a bare name to that name's present owner.
     pub(crate) async fn pin(&self, rule: &Rule, draft: &mut Draft) -> Result<Rule> {
-        let Some(name) = rule.bare_name() else { return Ok(rule.clone()) };
+        let Some(name) = rule.bare_name() else {
+            // The plan's warnings hold the rule against the nodes.
+            self.look_around().await;
+            return Ok(rule.clone());
+        };
         let hint = format!(
             "any member can take a free name, so give its owner too: '{name} user:LOGIN' or '{name} tag:TAG'"
         );
@@ -109,9 +113,12 @@ impl App {
         let nodes = netmap.peers.iter().chain([&netmap.me.node]);
         let nodes = nodes.filter(|node| !is_short || netmap.me.tailnet.owns(&node.dns_name));
         let Ok(Some(node)) = Node::pick(&Host::Name(name.into()), nodes) else {
+            let near = text::nearest(name, netmap.peers.iter().map(Node::label));
             return Err(Code::UnknownPeer
-                .because(format!("no machine on this tailnet is '{name}'"))
-                .hint(hint));
+                .because(format!(
+                    "no machine on this tailnet is '{name}', unless the tailnet's policy hides it"
+                ))
+                .hint(near.map_or(hint.clone(), |near| format!("did you mean '{near}'? If not, {hint}"))));
         };
         let pinned = rule.pinned_to(&self.whois(&netmap.me, node).await?);
         draft.notes.push(format!(
@@ -126,12 +133,13 @@ impl App {
         self.whois(&self.last_me().ok()??, &node).await.ok()
     }
 
-    pub fn check_config(&self) -> Result<Checked> {
+    pub async fn check_config(&self) -> Result<Checked> {
         let path = self.home.config();
-        match self.config_problem() {
-            Some(problem) => Err(problem),
-            None => Ok(Checked { exists: path.exists(), path, warnings: lint::warnings(&self.config()) }),
+        if let Some(problem) = self.config_problem() {
+            return Err(problem);
         }
+        self.look_around().await;
+        Ok(Checked { exists: path.exists(), path, warnings: self.warnings(&self.config()) })
     }
 
     /// Restores the last good config if the file is bad, and otherwise undoes the last applied change.
@@ -152,7 +160,7 @@ impl App {
         let mut changes = vec![format!("restore {what}")];
         changes.extend(keys.map(|(key, value)| format!("set {key} to {value} (was {})", old[key])));
         let backup = apply.then(|| self.install_config(&text)).transpose()?;
-        Ok(Plan { changes, warnings: lint::warnings(&config), applied: apply, backup, ..Plan::default() })
+        Ok(Plan { changes, warnings: self.warnings(&config), applied: apply, backup, ..Plan::default() })
     }
 
     fn config_backup(&self) -> PathBuf {

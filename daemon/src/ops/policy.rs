@@ -1,9 +1,10 @@
 //! `policy show` and `policy set`: who is admitted.
 
 use serde::Serialize;
-use tailpost_config::lint::{self, Warning};
+use tailpost_config::lint::Warning;
+use tailpost_config::reach::{self, Unmatched};
 use tailpost_config::{AccessMode, AgentName, Host, QuietHours, Rule, WakePolicy};
-use tailpost_mailbox::peers::Refusal;
+use tailpost_mailbox::refusals::{Refusal, Unidentified};
 use tailpost_mailbox::store::Meta;
 use tailpost_mailbox::{Code, Result};
 use tailpost_tailnet::TailnetName;
@@ -25,8 +26,10 @@ pub struct Policy {
     pub default_agent: Option<AgentName>,
     pub agents: Vec<AgentRow>,
     pub warnings: Vec<Warning>,
-    /// The latest for each peer, newest first.
+    /// The latest for each peer and status, newest first.
     pub refusals: Vec<Refusal>,
+    /// The same for callers that WhoIs did not identify.
+    pub unidentified: Vec<Unidentified>,
 }
 
 #[derive(Debug, Default)]
@@ -36,10 +39,13 @@ pub struct PolicyChange {
     pub deny: Vec<Rule>,
     pub remove: Vec<Rule>,
     pub this_tailnet: bool,
+    /// Take a `deny` rule that looks like a slip.
+    pub force: bool,
 }
 
 impl App {
-    pub fn policy(&self) -> Result<Policy> {
+    pub async fn policy(&self) -> Result<Policy> {
+        self.look_around().await;
         let config = self.config();
         let (tailnet, refusals) = self.read(|db| Ok((db.meta(Meta::Tailnet)?, db.refusals()?)))?;
         Ok(Policy {
@@ -52,12 +58,14 @@ impl App {
             wake_rate: config.wake_rate,
             default_agent: config.default_agent.clone(),
             agents: self.agents(),
-            warnings: lint::warnings(&config),
+            warnings: self.warnings(&config),
             refusals,
+            unidentified: self.read(|db| db.unidentified_callers())?,
         })
     }
 
     pub async fn set_policy(&self, change: PolicyChange, consent: Consent) -> Result<Plan> {
+        self.look_around().await;
         let mut draft = self.draft(consent)?;
         draft.set_some(&["access_policy"], change.mode)?;
         for rule in &change.remove {
@@ -73,10 +81,8 @@ impl App {
                 draft.notes.push(format!(
                     "\"{rule}\" is written as \"{by_id}\", so that a rename does not escape it"
                 ));
-            } else if rule.bare_name().is_some() {
-                draft.notes.push(format!(
-                    "no known machine is called \"{rule}\", so this denies nobody now; check the spelling"
-                ));
+            } else if !change.force && !draft.before.deny.contains(rule) {
+                self.refuse_slip(rule)?;
             }
             draft.editor.push(&["deny"], by_id.as_ref().unwrap_or(rule));
         }
@@ -113,6 +119,16 @@ impl App {
             }
         }
         Ok(plan)
+    }
+
+    /// A mistyped `deny` leaves in the very peer that it was to keep out.
+    fn refuse_slip(&self, deny: &Rule) -> Result<()> {
+        match reach::unmatched(deny, true, &self.known_nodes()?) {
+            Some(Unmatched { why, near: Some(near) }) => Err(Code::UnknownPeer
+                .because(format!("\"{deny}\" would deny nobody: {why}"))
+                .hint(format!("did you mean \"{near}\"? If it is right as it is, add --force"))),
+            _ => Ok(()),
+        }
     }
 
     /// The `node:` rule for the node that a bare name stands for, if there is one.

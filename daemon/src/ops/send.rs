@@ -240,7 +240,7 @@ impl App {
                 format!("did you mean '{near}'?")
             });
             return Err(Code::UnknownPeer
-                .because(format!("no machine on this tailnet has {tag}"))
+                .because(format!("no machine on this tailnet has {tag}, unless its policy hides them"))
                 .hint(hint));
         }
         Ok(nodes)
@@ -270,7 +270,7 @@ impl App {
         }
         let mut waits = Vec::new();
         for entry in entries.iter().filter(|entry| entry.state == Delivery::Queued) {
-            let hopeless = entry.line.failure.is_some() || self.is_offline(entry);
+            let hopeless = entry.line.failure.is_some() || self.absence(entry).is_some();
             let patience = if hopeless { LITTLE_PATIENCE } else { PATIENCE };
             waits.push(self.await_attempt(&entry.line, Some(entry.id()), since, patience));
         }
@@ -282,8 +282,8 @@ impl App {
 
     pub(super) fn sent(&self, mut entry: Entry) -> Sent {
         let queued = entry.state == Delivery::Queued;
-        if queued && entry.error.is_none() && self.is_offline(&entry) {
-            entry.error = Some(Failure::Offline.to_string());
+        if queued && entry.error.is_none() {
+            entry.error = self.absence(&entry).map(|failure| failure.to_string());
         }
         let envelope = &entry.envelope;
         let wakes =
@@ -305,8 +305,10 @@ impl App {
         }
     }
 
-    fn is_offline(&self, entry: &Entry) -> bool {
-        let Target::Node(id) = &entry.line.route.target else { return false };
-        self.read(|db| db.peer::<Node>(id)).is_ok_and(|node| node.is_some_and(|node| !node.online))
+    /// Why an entry's addressee is unlikely to answer now.
+    fn absence(&self, entry: &Entry) -> Option<Failure> {
+        let Target::Node(id) = &entry.line.route.target else { return None };
+        let node = self.read(|db| db.peer::<Node>(id)).ok().flatten().filter(|node| !node.online)?;
+        Some(if node.expired { Failure::Expired } else { Failure::Offline })
     }
 }

@@ -89,6 +89,9 @@ impl App {
         for rule in &change.remove_peer {
             draft.editor.remove(&["wake_policy", "peers", &existing(rule)?]);
         }
+        if !change.peer_max.is_empty() {
+            self.look_around().await;
+        }
         for (typed, max) in &change.peer_max {
             let grants = *max == WakeLevel::Now || *max > draft.config()?.wake_policy.default_max;
             let rule = match existing(typed) {

@@ -75,6 +75,7 @@ async fn attend(
         Ok(seat) => seat,
         Err(why) => {
             let refusal = Refusal::new(StatusCode::TOO_MANY_REQUESTS, why);
+            drop(server.trace(address.ip(), known.as_ref().map(|caller| &caller.peer), &refusal));
             let Ok(_waiting) = allowance.turned_away.try_acquire() else {
                 return turn_away_at_once(stream, &refusal);
             };
@@ -87,15 +88,26 @@ async fn attend(
         let _ = server.app.signals.called.send(Some(caller.peer.id.clone()));
     }
     let connection = Arc::new(Connection { address, caller, admitted: Mutex::default(), allowance });
-    serve_http(stream, &stop, move |mut request| {
+    let answer = |mut request: Request<Incoming>| {
         request.extensions_mut().insert(connection.clone());
-        router.clone().oneshot(request)
-    })
-    .await;
+        async {
+            let mut response = router.clone().oneshot(request).await?;
+            server.trace_answer(&connection, &mut response).await;
+            Ok(response)
+        }
+    };
+    if let Some(refusal) = serve_http(stream, &stop, answer).await {
+        server.trace_on(&connection, &refusal).await;
+    }
 }
 
 /// Answers a connection's requests. After `stop` it finishes the one under way, and takes no more.
-pub(crate) async fn serve_http<F, R>(mut stream: TcpStream, stop: &CancellationToken, answer: F)
+/// Gives the refusal of a request that was too malformed to reach `answer`.
+pub(crate) async fn serve_http<F, R>(
+    mut stream: TcpStream,
+    stop: &CancellationToken,
+    answer: F,
+) -> Option<Refusal>
 where
     F: Fn(Request<Incoming>) -> R,
     R: Future<Output = Result<axum::response::Response, std::convert::Infallible>>,
@@ -113,15 +125,18 @@ where
         let Some(ended) = stop.run_until_cancelled(http.as_mut()).await else {
             http.as_mut().graceful_shutdown();
             let _ = http.await;
-            return;
+            return None;
         };
         ended
     };
-    if ended.is_err_and(|error| error.is_timeout()) {
+    if ended.as_ref().is_err_and(hyper::Error::is_timeout) {
         let why = format!("no request within {} s", HEADER_TIME.as_secs());
-        return turn_away(stream, &Refusal::new(StatusCode::REQUEST_TIMEOUT, why)).await;
+        turn_away(stream, &Refusal::new(StatusCode::REQUEST_TIMEOUT, why)).await;
+        return None;
     }
     stop.run_until_cancelled(linger(stream)).await;
+    let malformed = ended.err().filter(hyper::Error::is_parse);
+    malformed.map(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("not a plain HTTP request: {error}")))
 }
 
 fn on_the_wire(refusal: &Refusal) -> String {

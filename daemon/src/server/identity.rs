@@ -11,7 +11,6 @@ use tailpost_tailnet::Me;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::App;
-use crate::directory::unavailable;
 
 /// Grants can change without a bus event, so no answer is trusted for longer.
 const LIFETIME: Duration = Duration::from_secs(2);
@@ -19,6 +18,8 @@ const LIFETIME: Duration = Duration::from_secs(2);
 const FAILURE_LIFETIME: Duration = Duration::from_millis(100);
 /// A loopback miss holds tailscaled's main lock, so lookups must not pile up.
 const LOOKUPS_AT_ONCE: usize = 8;
+/// How long to wait before asking again about a caller that is not known.
+const SECOND_LOOK: Duration = Duration::from_millis(50);
 
 /// An identified caller.
 pub(crate) struct Caller {
@@ -36,6 +37,11 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T: Clone> Memo<T> {
+    /// The last answer, however old, if it was good.
+    pub async fn last(&self) -> Option<T> {
+        self.0.lock().await.as_ref().and_then(|(answer, ..)| answer.clone().ok())
+    }
+
     async fn get<F: Future<Output = Result<T>>>(
         &self,
         epoch: &AtomicU64,
@@ -87,6 +93,11 @@ impl Identities {
         memo.get(&self.epoch, || self.look_up(address)).await
     }
 
+    async fn ask(&self, me: &Me, address: SocketAddr) -> Result<Option<Principal>> {
+        let _turn = self.lookups.acquire().await;
+        self.app.who_is_at(me, address).await
+    }
+
     async fn look_up(&self, address: SocketAddr) -> Result<Arc<Caller>> {
         let me = self.me().await?;
         let ip = address.ip().to_canonical();
@@ -94,11 +105,13 @@ impl Identities {
         if !relayed && !tailpost_tailnet::is_tailnet_address(ip) {
             return Err(Code::Forbidden.because("not a tailnet address"));
         }
-        let whois = {
-            let _turn = self.lookups.acquire().await;
-            self.app.api().whois(address).await.map_err(unavailable)?
-        };
-        let Some(mut peer) = whois.and_then(|whois| whois.principal(&me)) else {
+        let mut found = self.ask(&me, address).await?;
+        // tailscaled may learn of a node a moment before its owner. For loopback it has already waited.
+        if found.is_none() && !relayed {
+            tokio::time::sleep(SECOND_LOOK).await;
+            found = self.ask(&me, address).await?;
+        }
+        let Some(mut peer) = found else {
             // A tailscaled that has just logged out knows nobody. That must not read as a final refusal.
             self.app.me().await?;
             return Err(Code::Forbidden.because("unknown tailnet peer"));
@@ -106,7 +119,7 @@ impl Identities {
         if !relayed {
             peer.ip = ip;
         }
-        let origin = Origin::new(Sender::Peer(peer.clone()), me.node.name(), me.node.id.stable_name());
+        let origin = Origin::new(Sender::Peer(peer.clone()), me.node.name(), me.node.id.wire_name());
         Ok(Arc::new(Caller { peer, origin: Arc::new(origin) }))
     }
 }

@@ -1,8 +1,6 @@
 //! What a request must pass before any handler sees it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
@@ -11,8 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tailpost_config::access::{self, Refused};
 use tailpost_config::wake::PeerCap;
-use tailpost_config::{Config, Host, NodeId, Principal, Rule, Time};
-use tailpost_mailbox::{Code, Error, peers};
+use tailpost_config::{Config, Host};
 
 use super::Server;
 use super::connection::Connection;
@@ -89,10 +86,6 @@ pub(super) async fn admit<const INVITED: bool>(
     Ok(next.run(request).await)
 }
 
-/// Whose refusal was stored within the last second, so that a refused peer cannot keep the disk busy.
-#[derive(Default)]
-pub(super) struct RefusalLog(Mutex<HashMap<NodeId, Instant>>);
-
 impl Server {
     /// `invited` waives `allow`, but not `deny`: a file and the metrics have permissions of their own.
     pub(super) async fn admitted(&self, connection: &Connection, invited: bool) -> Result<Admitted, Refusal> {
@@ -109,38 +102,8 @@ impl Server {
             Ok(_) => Ok(lock(&connection.admitted).insert(admitted.clone()).clone()),
             Err(Refused::NotAllowed) if invited => Ok(admitted),
             Err(refused) => {
-                Box::pin(self.note_refusal(peer, &refused)).await;
-                Err(Code::Forbidden.because(refused.explain(peer)).into())
+                Err(Refusal { by_policy: Some(refused.clone()), ..forbidden(&refused.explain(peer)) })
             }
         }
-    }
-
-    pub(super) async fn note_refusal(&self, peer: &Principal, refused: &Refused) {
-        self.trace(peer, refused.to_string(), refused.admitting_rule(peer)).await;
-    }
-
-    /// Notes a refusal if it was for lack of room.
-    pub(super) async fn note_limit(&self, peer: &Principal, error: &Error) {
-        if matches!(error.code, Code::OverQuota | Code::TooLarge | Code::DiskFull) {
-            self.trace(peer, error.to_string(), None).await;
-        }
-    }
-
-    /// Logs a refusal, and keeps it for `policy show`.
-    async fn trace(&self, peer: &Principal, reason: String, admitted_by: Option<Rule>) {
-        {
-            let mut recent = lock(&self.refusals.0);
-            recent.retain(|_, at| at.elapsed() < Duration::from_secs(1));
-            if recent.contains_key(&peer.id) {
-                return;
-            }
-            recent.insert(peer.id.clone(), Instant::now());
-        }
-        tracing::info!(peer = peer.name(), reason, "refused");
-        let refusal = peers::Refusal { at: Time::now(), peer: peer.clone(), reason, admitted_by };
-        // The refusal stands, and goes out, even if the store is held up.
-        let _ =
-            tokio::time::timeout(Duration::from_secs(1), self.app.write(move |tx| tx.note_refusal(&refusal)))
-                .await;
     }
 }

@@ -10,15 +10,15 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use tailpost_config::Time;
-use tailpost_config::access::Refused;
+
 use tailpost_mailbox::intake::{Accepted, Arrival, WakeReport};
 use tailpost_mailbox::outbox::Addressing;
-use tailpost_mailbox::{Code, MessageId, Result};
+use tailpost_mailbox::{MessageId, Result};
 
 use super::Server;
 use super::layers::Admitted;
 use super::limits::{batch_too_large, read_body};
-use super::reply::{Refusal, json};
+use super::reply::{Refusal, Refusals, json};
 use crate::link::{PORT_HEADER, REPEATS_HEADER};
 
 #[derive(Serialize)]
@@ -90,6 +90,7 @@ pub(super) async fn batch(
     if lines.len() > Addressing::BATCH_ENVELOPES {
         return Err(batch_too_large().into());
     }
+    let mut refusals = Vec::new();
     let results =
         take(&server, from, said, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
             Ok(accepted) => {
@@ -97,16 +98,20 @@ pub(super) async fn batch(
                 BatchResult { id: Some(accepted.id), status, error: None, wake: accepted.wake }
             }
             Err(error) => {
-                let refusal = Refusal::from(error);
+                let refusal = refusals.push_mut(Refusal::from(error));
                 BatchResult {
                     id: id_in(line),
                     status: refusal.status.as_u16(),
-                    error: Some(refusal.error),
+                    error: Some(refusal.error.clone()),
                     wake: None,
                 }
             }
         });
-    Ok(json(StatusCode::OK, &BatchReceipt { ok: true, results: results.collect() }))
+    let mut response = json(StatusCode::OK, &BatchReceipt { ok: true, results: results.collect() });
+    if !refusals.is_empty() {
+        response.extensions_mut().insert(Refusals(refusals));
+    }
+    Ok(response)
 }
 
 /// The lines that are not blank.
@@ -141,22 +146,11 @@ async fn take(
         Ok(arrival)
     };
     let arrivals: Vec<Result<_>> = envelopes.iter().enumerate().map(check).collect();
-    let closed_agent = arrivals.iter().find_map(|arrival| {
-        let refusal = arrival.as_ref().err().filter(|error| error.code == Code::Forbidden)?;
-        refusal.details.as_ref()?["agent"].as_str()?.parse().ok()
-    });
-    if let Some(agent) = closed_agent {
-        server.note_refusal(&caller.peer, &Refused::NotAccepted(agent)).await;
-    }
     if arrivals.iter().all(Result::is_err) {
         return Ok(arrivals.into_iter().filter_map(Result::err).map(Err).collect());
     }
     // One handle stays here, because memory is freed far more cheaply by the thread that made it.
     let kept = Arc::new((arrivals, from));
     let shared = kept.clone();
-    let results = server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await?;
-    if let Some(refusal) = results.iter().find_map(|result| result.as_ref().err()) {
-        Box::pin(server.note_limit(&kept.1.caller.peer, refusal)).await;
-    }
-    Ok(results)
+    server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await
 }

@@ -10,8 +10,9 @@ mod mail;
 mod metrics;
 pub(crate) mod reply;
 mod requests;
+mod trace;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
@@ -30,7 +31,7 @@ pub(crate) struct Parts {
     pub app: App,
     pub identities: Identities,
     allowances: limits::Allowances,
-    refusals: layers::RefusalLog,
+    refusals: Mutex<trace::Recent>,
     /// Differs from one start to the next.
     instance: u64,
 }
@@ -41,7 +42,7 @@ impl Server {
             app: app.clone(),
             identities: Identities::new(app),
             allowances: limits::Allowances::default(),
-            refusals: layers::RefusalLog::default(),
+            refusals: Mutex::default(),
             instance: rand::random(),
         }))
     }

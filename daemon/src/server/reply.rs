@@ -3,6 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use tailpost_config::access::Refused;
 use tailpost_mailbox::{Cause, Code, Error};
 
 pub(crate) fn json(status: StatusCode, body: &impl Serialize) -> Response {
@@ -13,17 +14,24 @@ pub(crate) fn json(status: StatusCode, body: &impl Serialize) -> Response {
 /// `{ok: false, error}`, with a status that tells the sender whether to try again.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Refusal {
-    ok: bool,
+    pub(super) ok: bool,
     pub error: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    code: Option<&'static str>,
+    pub(super) code: Option<&'static str>,
     #[serde(skip)]
     pub status: StatusCode,
+    /// The rule's own verdict, where the access policy refused.
+    #[serde(skip)]
+    pub(super) by_policy: Option<Refused>,
 }
+
+/// What an answer refuses. It goes with the answer, to be traced on the way out.
+#[derive(Clone)]
+pub(super) struct Refusals(pub Vec<Refusal>);
 
 impl Refusal {
     pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
-        Self { ok: false, error: error.into(), code: None, status }
+        Self { ok: false, error: error.into(), code: None, status, by_policy: None }
     }
 
     fn unavailable(error: &str, code: &'static str) -> Self {
@@ -70,7 +78,9 @@ impl From<Error> for Refusal {
                 return Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the receiver's store failed");
             }
         };
-        Self::new(status, &error.message)
+        let closed_agent = error.details.as_ref().filter(|_| error.code == Code::Forbidden);
+        let closed_agent = closed_agent.and_then(|details| details["agent"].as_str()?.parse().ok());
+        Self { by_policy: closed_agent.map(Refused::NotAccepted), ..Self::new(status, &error.message) }
     }
 }
 
@@ -80,6 +90,7 @@ impl IntoResponse for Refusal {
         if matches!(self.status.as_u16(), 429 | 503 | 507) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        response.extensions_mut().insert(Refusals(vec![self]));
         response
     }
 }

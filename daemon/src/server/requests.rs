@@ -42,11 +42,7 @@ pub(super) async fn prepare(
     let body = read_body(body).await?;
     let arrival = Arrival::new(&from.config, &from.caller.origin, from.cap(), &body, Time::now())?;
     let id = arrival.id().clone();
-    let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await;
-    if let Err(refusal) = &prepared {
-        server.note_limit(&from.caller.peer, refusal).await;
-    }
-    let prepared = prepared?;
+    let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await?;
     let receipt =
         json!({"ok": true, "id": id, "committed": prepared.committed, "uploaded": prepared.uploaded});
     Ok(reply::json(created(prepared.is_new), &receipt))

@@ -93,7 +93,7 @@ impl LineId {
 pub struct Line {
     pub id: LineId,
     pub route: Route,
-    /// The target's present name, or its stable name once it has left the tailnet.
+    /// The target's name, or the last that it had.
     pub name: String,
     /// Grows whenever someone wants an attempt now.
     pub kicks: i64,
@@ -103,9 +103,8 @@ pub struct Line {
     pub is_for_responses: bool,
 }
 
-const LINE_COLUMNS: &str =
-    "l.id, l.target, l.port, coalesce(p.name, l.target), l.kicks, l.error, l.failed_at, l.lane = 'responses'";
-const NAMED: &str = "LEFT JOIN peers p ON p.node = l.target";
+const LINE_COLUMNS: &str = "l.id, l.target, l.port, coalesce(nullif(h.dns_name, ''), l.target), l.kicks, l.error, l.failed_at, l.lane = 'responses'";
+const NAMED: &str = "LEFT JOIN holders h ON h.node = l.target";
 
 impl Line {
     fn read(row: &Row<'_>) -> Result<Self> {
@@ -276,9 +275,10 @@ impl Db<'_> {
         Ok(self.one(sql, [line.0], |_| Ok(()))?.is_some())
     }
 
-    pub fn has_failed_since(&self, line: LineId, since: Time) -> Result<bool> {
-        let sql = "SELECT 1 FROM lines WHERE id = ?1 AND error IS NOT NULL AND failed_at >= ?2";
-        Ok(self.one(sql, (line.0, since.millis()), |_| Ok(()))?.is_some())
+    /// A failure dated after `now` is from before the clock was put back.
+    pub fn has_failed_since(&self, line: LineId, since: Time, now: Time) -> Result<bool> {
+        let sql = "SELECT 1 FROM lines WHERE id = ?1 AND error IS NOT NULL AND failed_at BETWEEN ?2 AND ?3";
+        Ok(self.one(sql, (line.0, since.millis(), now.millis()), |_| Ok(()))?.is_some())
     }
 
     /// How many entries wait in a line.

@@ -1,10 +1,11 @@
 //! Putting mail in the outbox, and the ways in which it leaves.
 
 use rusqlite::params;
-use tailpost_config::{Config, Time};
+use tailpost_config::{Config, NodeId, Time};
 
 use super::{Delivery, Entry, LineId, Route, Target};
 use crate::aside::Kind;
+use crate::envelope::LOCALHOST;
 use crate::files::Attached;
 use crate::history::Event;
 use crate::intake::{self, Arrival, WakeReport};
@@ -131,6 +132,28 @@ impl Tx<'_> {
             self.note(entry.id(), Event::Retried, &format!("it had been {}", entry.state), now)?;
         }
         self.kick(Some(entry.line.id))
+    }
+
+    /// Moves undelivered mail to another node's line, with the offer of its files.
+    pub fn readdress(&mut self, entry: &Entry, to: &NodeId, now: Time) -> Result<()> {
+        if entry.line.is_for_responses {
+            return Err(Code::WrongState.because("a response can go only to the node that asked"));
+        }
+        let route = Route { target: Target::Node(to.clone()), port: entry.line.route.port };
+        let (old, new) = (entry.line.id.0, self.line_to(&route, "mail")?.0);
+        let envelope = Envelope { from: LOCALHOST.into(), to: LOCALHOST.into(), ..entry.envelope.clone() };
+        self.run(
+            "UPDATE lines SET queued = queued + iif(id = ?2, 1, -1) WHERE id IN (?1, ?2)
+            AND (SELECT state FROM outbox WHERE seq = ?3) = 'queued'",
+            (old, new, entry.seq),
+        )?;
+        let sql = "UPDATE outbox SET line = ?2, envelope = ?3, error = NULL WHERE seq = ?1";
+        self.run(sql, (entry.seq, new, envelope.to_json()))?;
+        self.run("UPDATE offers SET target = ?2 WHERE id = ?1", (entry.id(), route.target.to_string()))?;
+        self.run("UPDATE requests SET poll = ?3 WHERE id = ?1 AND poll = ?2", (entry.id(), old, new))?;
+        let detail = format!("it was for {}, and is now for {}", entry.line.route.target, route.target);
+        self.note(entry.id(), Event::Retried, &detail, now)?;
+        self.kick(Some(LineId(new)))
     }
 
     pub fn cancel(&mut self, entry: &Entry, now: Time) -> Result<()> {

@@ -63,3 +63,29 @@ UPDATE downloads SET charged = (
 WHERE fetched AND sender LIKE 'node:%' AND (SELECT json_valid(envelope) FROM messages WHERE seq = downloads.seq);
 -- The sender no longer offers them.
 ALTER TABLE downloads ADD COLUMN lapsed INTEGER NOT NULL DEFAULT 0;
+
+-- Every node that has been seen, so that one which gets another's id is not taken for it.
+CREATE TABLE holders (
+    node     TEXT PRIMARY KEY,
+    turn     INTEGER NOT NULL, -- highest for the one last seen behind an id
+    dns_name TEXT NOT NULL,
+    user     TEXT NOT NULL,
+    tags     TEXT NOT NULL,
+    created  INTEGER,
+    machine  TEXT,
+    met_at   INTEGER
+) WITHOUT ROWID, STRICT;
+INSERT INTO holders SELECT node, 0, coalesce(json ->> 'dns_name', ''), coalesce(json ->> 'user', ''),
+    coalesce(json -> 'tags', '[]'), NULL, NULL, NULL
+FROM peers WHERE json_valid(json);
+-- Those that have left are known by their mail.
+INSERT OR IGNORE INTO holders SELECT sender, 0, coalesce(identity ->> '$.peer.dns_name', ''),
+    coalesce(identity ->> '$.peer.user', ''), coalesce(identity -> '$.peer.tags', '[]'), NULL, NULL, NULL
+FROM origins WHERE sender LIKE 'node:%' AND json_valid(identity) ORDER BY id DESC;
+INSERT OR IGNORE INTO holders SELECT target, 0, '', '', '[]', NULL, NULL, NULL FROM lines WHERE target LIKE 'node:%';
+UPDATE holders SET met_at = used.at FROM (
+    SELECT node, min(at) AS at FROM (
+        SELECT target AS node, created_at AS at FROM outbox JOIN lines ON lines.id = outbox.line
+        UNION ALL SELECT sender, received_at FROM messages JOIN origins ON origins.id = messages.origin)
+    GROUP BY node) AS used
+WHERE used.node = holders.node;

@@ -150,7 +150,7 @@ impl Db<'_> {
     }
 
     /// When a sender may next wake an agent. `None` is never.
-    pub(crate) fn next_wake_allowed(&self, sender: &str, agent: &str, per_hour: u32) -> Result<Option<Time>> {
+    pub fn next_wake_allowed(&self, sender: &str, agent: &str, per_hour: u32) -> Result<Option<Time>> {
         let oldest_counted = self.one(
             "SELECT at FROM wake_grants WHERE sender = ?1 AND agent = ?2
                 AND n = (SELECT max(n) FROM wake_grants WHERE sender = ?1 AND agent = ?2) - ?3 + 1",

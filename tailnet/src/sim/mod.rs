@@ -31,6 +31,10 @@ pub struct SimNode {
     pub caps: Vec<String>,
     pub online: bool,
     pub expired: bool,
+    /// When it was registered, if the control server says.
+    pub created: Option<String>,
+    /// Its tailscaled is from before 1.100, whose status has no users unless it has peers.
+    pub is_old: bool,
     pub shields_up: bool,
     /// Its own tailscaled's `BackendState`.
     pub state: &'static str,
@@ -108,6 +112,8 @@ impl Tailnet {
                 caps: Vec::new(),
                 online: true,
                 expired: false,
+                created: None,
+                is_old: false,
                 shields_up: false,
                 state: "Running",
                 port,

@@ -29,6 +29,9 @@ fn with_optional_keys(mut value: Value, node: &SimNode) -> Value {
     if !node.tags.is_empty() {
         value["Tags"] = json!(node.tags);
     }
+    if let Some(created) = &node.created {
+        value["Created"] = json!(created);
+    }
     if node.expired {
         value["Expired"] = json!(true);
     }
@@ -75,7 +78,7 @@ pub(super) fn status(state: &State, me: &SimNode, with_peers: bool) -> Value {
         "Version": "simulated", "TUN": false, "BackendState": me.state, "TailscaleIPs": me.ips, "Self": entry(me),
         "CurrentTailnet": {"Name": suffix, "MagicDNSSuffix": suffix, "MagicDNSEnabled": true},
         "ExtraRecords": Some(records).filter(|records| !records.is_empty()),
-        "Peer": Some(peers).filter(|peers| !peers.is_empty()), "User": users,
+        "Peer": Some(peers).filter(|peers| !peers.is_empty()), "User": Some(users).filter(|_| with_peers || !me.is_old),
     })
 }
 

@@ -142,3 +142,16 @@ fn a_backup_that_0_1_0_made_is_known_for_one() {
     assert_has(server.finding("store_restored").unwrap(), "1 received message");
     server.error("claim --agent a", "nothing_to_claim");
 }
+
+#[test]
+fn a_node_that_got_an_id_before_the_upgrade_gets_none_of_the_mail_that_0_1_0_queued() {
+    let [server, _, away] = open("home-0.1.0", &json!({}));
+    // The fixture is dated in 2100, so that nothing in it expires.
+    let created = "2101-01-01T00:00:00Z";
+    server.world.net.update("away", |node| {
+        (node.dns_name, node.created) = ("stranger.example.ts.net".into(), Some(created.into()));
+    });
+    away.serve();
+    assert_has(server.ok("outbox flush"), "another machine, stranger");
+    assert!(away.texts().is_empty());
+}

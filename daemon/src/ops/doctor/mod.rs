@@ -1,5 +1,6 @@
 //! `doctor`: checks, each with a stable code and a fix.
 
+mod addressees;
 mod store;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
-use tailpost_config::{Config, Dest, Time, WakeLevel, lint, text};
+use tailpost_config::{Config, Dest, Time, WakeLevel, text};
 use tailpost_mailbox::outbox::Addressing;
 use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Me;
@@ -79,7 +80,9 @@ impl App {
         let (mut found, config) = (Findings::default(), self.config());
         let me = self.check_tailscale(&mut found).await;
         self.check_daemon(me.as_ref(), &config, &mut found)?;
+        self.look_around().await;
         self.check_settings(&config, &mut found);
+        self.check_addressees(&mut found);
         self.check_home(&config, &mut found);
 
         self.check_store(&mut found).await;
@@ -171,7 +174,7 @@ impl App {
         found.0.extend(
             self.config_problem().map(|problem| Finding::of("bad_config", &problem, "correct the file")),
         );
-        lint::warnings(config)
+        self.warnings(config)
             .into_iter()
             .for_each(|warning| found.warn(warning.code, warning.message, warning.fix));
         let own =
@@ -250,7 +253,10 @@ impl App {
             Ok(answer) => answer,
             Err(failure) => {
                 let (code, fix) = match failure {
-                    Failure::Offline | Failure::Gone => {
+                    Failure::Expired => {
+                        ("peer_expired", "log in to Tailscale there; mail for it waits".into())
+                    }
+                    Failure::Offline | Failure::Gone | Failure::Replaced(_) => {
                         ("peer_offline", "mail for it waits, and leaves when it is back".into())
                     }
                     Failure::NotListening(_) => (
