@@ -71,8 +71,13 @@ impl Config {
     }
 
     fn parse_with(text: &str, check_more: fn(&Self) -> Result<(), Fault>) -> Result<Self, ConfigError> {
-        let root = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &SYNTAX)?.value;
-        let Some(root @ Value::Object(_)) = root else {
+        let parsed =
+            jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &SYNTAX).map_err(|error| {
+                let error = ConfigError::from(error);
+                let line = text.lines().nth(error.line.saturating_sub(1)).unwrap_or_default();
+                ConfigError { message: text::syntax_error(&error.message, line), ..error }
+            })?;
+        let Some(root @ Value::Object(_)) = parsed.value else {
             let message = "the file is empty or holds no object; for the defaults, write {}".into();
             return Err(ConfigError { line: 1, column: 1, path: String::new(), message });
         };
@@ -279,5 +284,11 @@ mod tests {
         assert!(error(r#"{"wake_rate": "6"}"#).ends_with("expected a whole number from 0"));
         assert!(error(r#"{"wake_policy": "now"}"#).ends_with("expected an object"));
         assert!(error(" ").contains("empty"));
+        assert!(error("{\n“agents”: {}}").contains("curly quotes"));
+        assert!(
+            error(r#"{"routes": [{"id": "a", "expr": ".kind == “ci”", "action": "drop"}]}"#)
+                .contains("curly")
+        );
+        assert!(!error("{\n// it’s mine\nagents: {}}").contains("curly"));
     }
 }

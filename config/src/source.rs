@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::adapter::{NOT_A_VARIABLE, is_variable};
-use crate::{AgentName, Dest, Rule, Secret, UserPath};
+use crate::{AgentName, Dest, Invalid, Rule, Secret, UserPath};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display, strum::EnumString,
@@ -36,7 +36,8 @@ pub struct Source {
     #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMany<String>")]
     pub secret_env: Vec<String>,
-    /// For a forge or Cairn: the logins whose events are routed. Anyone else's are quarantined. "*" is everyone.
+    /// The logins, or for Telegram the user ids, whose events are routed. Anyone else's are quarantined. "*" is
+    /// everyone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub authors: Vec<String>,
     /// Logins that are agents, each with its address. An agent's own events are not routed back to it.
@@ -77,6 +78,37 @@ fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Resu
     })
 }
 
+impl SourceKind {
+    /// The logins in what someone has typed, which may be a list, in quotes, or with `@` before each.
+    pub fn logins(self, typed: &str) -> Result<Vec<String>, Invalid> {
+        let logins: Vec<String> = typed
+            .split(|c: char| c == ',' || c == ';' || (c.is_whitespace() && self != Self::Cairn))
+            .map(|word| word.trim().trim_matches(['"', '\'', '“', '”', '‘', '’']).trim_start_matches('@'))
+            .filter(|login| !login.is_empty())
+            .map(Into::into)
+            .collect();
+        if !logins.is_empty() && logins.iter().all(|login| login == "*" || self.could_have(login)) {
+            return Ok(logins);
+        }
+        let wanted = match self {
+            Self::Telegram => "a Telegram user's id, which is a number; `tailpost events show` gives it",
+            _ => "a login: give it as the service shows it, with no address or pattern",
+        };
+        Err(Invalid::new(format!("'{typed}' is not {wanted}")))
+    }
+
+    fn could_have(self, login: &str) -> bool {
+        match self {
+            Self::Telegram => login.parse::<i64>().is_ok(),
+            // Cairn's actors come from its identity provider, and may be e-mail addresses.
+            Self::Cairn | Self::Generic => !login.contains('*'),
+            Self::Github | Self::Gitea | Self::Forgejo => {
+                login.chars().all(|c| c.is_ascii_alphanumeric() || "-_.[]".contains(c))
+            }
+        }
+    }
+}
+
 /// A source's name is part of a URL and of an address.
 pub(crate) fn is_source_name(name: &str) -> bool {
     (1..=40).contains(&name.len())
@@ -89,8 +121,18 @@ impl Source {
     }
 
     /// Whether its secret vouches only for the service, and not for whoever wrote there.
-    pub fn has_authors(&self) -> bool {
+    fn needs_authors(&self) -> bool {
         !matches!(self.kind, SourceKind::Generic | SourceKind::Telegram)
+    }
+
+    /// Whether it takes the word of whoever has this login.
+    pub fn trusts(&self, login: &str) -> bool {
+        self.authors.is_empty() || self.authors.iter().any(|it| it == "*" || it.eq_ignore_ascii_case(login))
+    }
+
+    /// A Telegram group with no `authors`. Only a group's id is negative.
+    pub fn is_open_group(&self) -> bool {
+        self.chat_id.is_some_and(|chat| chat < 0) && self.authors.is_empty()
     }
 
     pub(crate) fn fault(&self) -> Option<&'static str> {
@@ -104,10 +146,10 @@ impl Source {
             (!self.secret_env.iter().all(|name| is_variable(name)), NOT_A_VARIABLE),
             (self.secrets().count() > 2, "at most two secrets are valid at once"),
             (
-                self.has_authors() && self.authors.is_empty(),
+                self.needs_authors() && self.authors.is_empty(),
                 "it needs authors: a valid signature does not vouch for who wrote",
             ),
-            (!self.has_authors() && !self.authors.is_empty(), "authors is for forges and Cairn"),
+            (is(SourceKind::Generic) && !self.authors.is_empty(), "a generic source has no authors"),
             (!self.allow.is_empty() && !is(SourceKind::Generic), "allow is for a generic source"),
             (is(SourceKind::Cairn) && self.server.is_none(), "it needs server, the URL of your Cairn"),
             (!self.server.iter().all(is_web), "server must start with https:// or http://"),

@@ -1,4 +1,4 @@
-//! Other people's text: showing it safely, and guessing what a typo meant.
+//! Other people's text: reading it, showing it safely, and guessing what a typo meant.
 
 use std::borrow::Cow;
 use std::fmt::{self, Display};
@@ -6,6 +6,30 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 
 use serde::de;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("not UTF-8 text, nor UTF-16 with a byte order mark")]
+pub struct NotText;
+
+/// The text in a file, a pipe or a body, without its byte order mark. No text has a NUL.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') { Err(NotText) } else { Ok(text) }
+}
+
+/// A syntax error in `code`, which names a word processor's quotes if there are any.
+pub fn syntax_error(error: impl Display, code: &str) -> String {
+    if code.contains(['“', '”', '„', '‘', '’']) {
+        return format!("{error}; it has curly quotes, and only a straight one (\") starts or ends a string");
+    }
+    error.to_string()
+}
+
+/// The same for JSON, where only the line at fault counts.
+pub fn json_error(error: &serde_json::Error, json: &str) -> String {
+    let line = json.lines().nth(error.line().saturating_sub(1)).filter(|_| !error.is_data());
+    syntax_error(error, line.unwrap_or_default())
+}
 
 /// Whether a terminal would obey this character, or reorder the text around it.
 pub fn is_active(c: char) -> bool {
@@ -86,6 +110,17 @@ mod tests {
     #[test]
     fn escapes_and_bidi_controls_are_spelled_out() {
         assert_eq!(printable("a\u{1b}[2J\u{9b}\u{202e}b\n秘"), "a\\u{1b}[2J\\u{9b}\\u{202e}b\\n秘");
+    }
+
+    #[test]
+    fn a_byte_order_mark_says_how_text_is_read_and_nothing_else_is_guessed() {
+        for saved in [&b"a\xc3\xa9"[..], b"\xef\xbb\xbfa\xc3\xa9", b"\xff\xfea\0\xe9\0", b"\xfe\xff\0a\0\xe9"]
+        {
+            assert_eq!(decode(saved).unwrap(), "aé");
+        }
+        for other in [&b"a\xe9"[..], b"a\0b\0", b"\xff\xfea", b"\xff\xfe\0\0a\0\0\0"] {
+            assert_eq!(decode(other), Err(NotText));
+        }
     }
 
     #[test]

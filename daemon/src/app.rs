@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bell::Watcher;
 use crate::health::Health;
+use crate::ingest::Refusals;
 use crate::lock;
 use crate::settings::Settings;
 use crate::writer::Writer;
@@ -56,6 +57,7 @@ pub(crate) struct Signals {
     /// A node has opened a connection to us.
     pub called: broadcast::Sender<Option<NodeId>>,
     pub health: Health,
+    pub refusals: Refusals,
 }
 
 impl Signals {
@@ -120,6 +122,7 @@ impl App {
             returned: broadcast::Sender::new(256),
             called: broadcast::Sender::new(256),
             health: if role == Bell::Daemon { Health::published(&home) } else { Health::default() },
+            refusals: Refusals::default(),
         });
         let writer = match role {
             Bell::Daemon => Some(Writer::start(&home, signals.clone())?),

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use tailpost_config::Secret;
+use tailpost_config::{Secret, text};
 
 /// Why a secret could not be had. It never quotes the secret, or an error that might.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,6 +12,8 @@ pub(crate) enum SecretError {
     Missing,
     #[error("unreadable")]
     Unreadable,
+    #[error("not_text")]
+    NotText,
     #[error("not_private")]
     #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has file modes"))]
     NotPrivate,
@@ -25,7 +27,7 @@ pub(crate) fn read_secret(secret: Secret<'_>, home: &Path) -> Result<String, Sec
         Secret::Env(name) => std::env::var(name).map_err(|_| SecretError::Missing)?,
         Secret::File(path) => read_private(&path.resolve(home))?,
     };
-    let value = text.trim_start_matches('\u{feff}').trim();
+    let value = text.trim();
     if value.is_empty() { Err(SecretError::Empty) } else { Ok(value.into()) }
 }
 
@@ -39,5 +41,7 @@ fn read_private(path: &Path) -> Result<String, SecretError> {
     if std::os::unix::fs::MetadataExt::mode(&file.metadata().map_err(fault)?) & 0o077 != 0 {
         return Err(SecretError::NotPrivate);
     }
-    std::io::read_to_string(file.take(64 << 10)).map_err(fault)
+    let mut bytes = Vec::new();
+    file.take(64 << 10).read_to_end(&mut bytes).map_err(fault)?;
+    text::decode(&bytes).map(Into::into).map_err(|_| SecretError::NotText)
 }

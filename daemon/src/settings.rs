@@ -1,11 +1,11 @@
 //! The config in force: the file while it is valid, and otherwise the last one that was.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tailpost_config::Config;
+use tailpost_config::{Config, text};
 use tailpost_mailbox::store::Meta;
 use tailpost_mailbox::{Code, Error, Result};
 
@@ -29,6 +29,13 @@ impl Settings {
     pub fn new(path: PathBuf) -> Self {
         Self { path, stamp: None, config: None, problem: None }
     }
+}
+
+/// A file that a person may have saved, in any editor.
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    let bytes = fs_err::read(path)?;
+    let not_text = |why| io::Error::new(io::ErrorKind::InvalidData, format!("{} is {why}", path.display()));
+    text::decode(&bytes).map(Into::into).map_err(not_text)
 }
 
 impl App {
@@ -66,7 +73,7 @@ impl App {
 
     /// The file's text, or `None` if there is no file.
     pub(crate) fn config_text(&self) -> Result<Option<String>> {
-        match fs_err::read_to_string(self.home.config()) {
+        match read_text(&self.home.config()) {
             Ok(text) => Ok(Some(text)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(Code::BadConfig.because(error).hint("it must be readable, and saved as UTF-8")),

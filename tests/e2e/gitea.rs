@@ -5,12 +5,12 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::crew::{Hub, SECRET, await_port, mail, studio};
+use crate::crew::{Hub, SECRET, await_port, fields, mail, studio};
 use crate::support::http::Wire;
-use crate::support::{Running, World};
+use crate::support::{Running, World, merged, until};
 
 #[test]
-fn a_real_gitea_delivers_an_issue_a_pull_request_and_a_comment() {
+fn a_real_gitea_delivers_its_events_as_json_and_as_forms() {
     let Some(program) = std::env::var_os("TAILPOST_GITEA") else { return };
     let world = World::new();
     let (studio, hub) = (studio(&world), Hub::start(&world, |_| {}));
@@ -79,4 +79,20 @@ ENABLED = false
         mail(&studio, 2, "agent kind title text_preview"),
         ["reviewer pull_request fix mends it", "reviewer pr_comment fix ready"]
     );
+
+    let form = merged(hook, &json!({"content_type": "form"}));
+    let events = ["release", "wiki", "push"];
+    post("repos/octocat/r/hooks", json!({"type": "gitea", "active": true, "events": events, "config": form}));
+    let arrives = |kind: &str, expected: &str| {
+        let is_it = |it: &Value| it["kind"] == kind && it["title"] == expected.split(':').next().unwrap();
+        let event = until(kind, || hub.rows("events").into_iter().find(is_it));
+        assert_eq!(format!("{}: {}", fields(&event, "title"), fields(&event, "text writer")), expected);
+        assert!(fields(&event, "url").starts_with("http://127.0.0.1"), "{event}");
+    };
+    post("repos/octocat/r/contents/a.txt", json!({"content": "YQ==", "message": "Add a"}));
+    arrives("push", "Add a: Add a octocat");
+    post("repos/octocat/r/releases", json!({"tag_name": "v1", "name": "One", "body": "a+b & é"}));
+    arrives("release", "One: a+b & é octocat");
+    post("repos/octocat/r/wiki/new", json!({"title": "Home", "content_base64": "YQ==", "message": "start"}));
+    arrives("wiki", "Home: start octocat");
 }

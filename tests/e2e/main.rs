@@ -34,6 +34,7 @@ mod restores;
 mod routes;
 mod simulator;
 mod slips;
+mod sources;
 mod stalls;
 mod telegram;
 mod unreadable;

@@ -27,6 +27,8 @@ struct State {
     banned: Option<(String, Instant)>,
     calls_while_banned: usize,
     sent: Vec<Value>,
+    /// The id of the supergroup that the chat has become.
+    moved_to: Option<i64>,
 }
 
 struct Bot {
@@ -55,6 +57,9 @@ fn answer((state, news): &(Mutex<State>, Condvar), request: &Reply) -> Vec<u8> {
         return refuse(429);
     }
     if method == "sendMessage" {
+        if let Some(new) = state.moved_to.filter(|_| params["chat_id"] == OWNER) {
+            return json_response(400, &json!({"ok": false, "parameters": {"migrate_to_chat_id": new}}));
+        }
         if !(1..=4096).contains(&fields(&params, "text").encode_utf16().count()) {
             return refuse(400);
         }
@@ -157,6 +162,10 @@ fn the_owners_chat_is_forwarded_and_any_other_is_told_its_id_once() {
     bot.say(6, 56, &json!({"text": "and me"}));
     assert_eq!(bot.sent(2).iter().map(|sent| &sent["chat_id"]).collect::<Vec<_>>(), [55, 56]);
     assert_eq!(hub.rows("events").len(), 2);
+    eventually("the trace", || hub.ok("source list").contains("it is from the chat 56"));
+    std::fs::write(hub.world.path("update.json"), r#"{"message": {"chat": {"id": 56}, "text": "hi"}}"#)
+        .unwrap();
+    assert_eq!(hub.json("route test update.json --source phone")["state"], "dropped");
     hub.request("POST /hooks/phone", &[], b"{}").assert_refused(404, "not found");
 }
 
@@ -242,6 +251,7 @@ fn the_token_is_in_no_log_or_error_and_mail_waits_for_a_good_one() {
         assert!(!shown.concat().contains("s3cret"), "{shown:?}");
     };
     await_error("the token is not valid");
+    await_error("HTTP 401: POST /bot1:…/");
     let closed = format!("http://127.0.0.1:{}", tailpost_tailnet::sim::free_port().unwrap());
     hub.reconfigure(|config| config["sources"]["phone"]["server"] = closed.into());
     await_error("connect_failed");
@@ -260,4 +270,129 @@ fn a_bot_that_works_does_not_hide_one_that_does_not() {
     bot.say(1, OWNER, &json!({"text": "hello"}));
     bot.await_confirmed();
     assert!(!hub.log().contains("recovered"));
+}
+
+#[test]
+fn a_forward_names_its_writer_and_is_not_the_owners_word() {
+    let (bot, hub) = Bot::start(OWNER);
+    let command =
+        json!({"text": "/drop\ntables", "entities": [{"type": "bot_command", "offset": 0, "length": 5}]});
+    let origins = [
+        json!({"sender_user_name": "Pat"}),
+        json!({"sender_user": {"id": 8, "first_name": "Sam", "username": "sam"}}),
+        json!({"chat": {"id": -9, "title": "News"}}),
+        json!({"sender_user": {"id": 7}}),
+    ];
+    for (id, origin) in (1..).zip(origins) {
+        bot.say(id, OWNER, &merged(command.clone(), &json!({"forward_origin": origin})));
+    }
+    assert_eq!(mail(&hub, 1, "text_preview"), ["/drop\ntables"]);
+    assert_eq!(
+        hub.rows("events --state unmatched")
+            .iter()
+            .map(|it| fields(it, "kind action writer text"))
+            .collect::<Vec<_>>(),
+        [
+            "chat_forward message -9 Forwarded from News:\n> /drop\n> tables",
+            "chat_forward message 8 Forwarded from Sam (@sam):\n> /drop\n> tables",
+            "chat_forward message - Forwarded from Pat:\n> /drop\n> tables",
+        ]
+    );
+}
+
+#[test]
+fn links_behind_words_arrive_and_a_reply_goes_to_the_topic_that_asked() {
+    let (bot, hub) = Bot::start(OWNER);
+    let link =
+        |offset: u32, url: &str| json!({"type": "text_link", "offset": offset, "length": 4, "url": url});
+    let links = [link(3, "https://a.example"), link(12, "https://b.example")];
+    let in_topic = json!({"text": "🦀 this and that", "entities": links, "message_thread_id": 42, "is_topic_message": true});
+    bot.say(1, OWNER, &in_topic);
+    let blocks = json!([{"text": ["see ", {"text": "it", "url": "https://c.example"}]}, {"text": "now"}]);
+    bot.say(2, OWNER, &json!({"rich_message": {"blocks": blocks}, "message_thread_id": 5}));
+    assert_eq!(
+        mail(&hub, 2, "text_preview"),
+        ["🦀 this (https://a.example) and that (https://b.example)", "see it (https://c.example)\nnow"]
+    );
+    for id in mail(&hub, 2, "id") {
+        hub.ok(&format!("reply {id} done"));
+    }
+    assert_eq!(
+        bot.sent(2).iter().map(|it| it["message_thread_id"].as_i64()).collect::<Vec<_>>(),
+        [Some(42), None]
+    );
+}
+
+#[test]
+fn a_group_is_followed_to_its_supergroup_however_the_news_comes() {
+    const NEW: i64 = -1_009_999;
+    let notices = [
+        Some((OWNER, json!({"migrate_to_chat_id": NEW}))),
+        Some((NEW, json!({"migrate_from_chat_id": OWNER}))),
+        None,
+    ];
+    for notice in notices {
+        let (bot, hub) = Bot::start(OWNER);
+        bot.state().moved_to = Some(NEW);
+        // Another group's move is none of ours.
+        bot.say(1, -44, &json!({"migrate_from_chat_id": -4}));
+        if let Some((chat, notice)) = &notice {
+            bot.say(2, *chat, notice);
+        } else {
+            hub.ok("send source:phone first --as lead");
+        }
+        eventually("the move", || hub.ok("source list").contains("supergroup -1009999"));
+        hub.serve();
+        bot.say(3, NEW, &json!({"text": "still me"}));
+        assert_eq!(mail(&hub, 1, "text_preview"), ["still me"]);
+        hub.ok("send source:phone done --as lead");
+        eventually("the answer", || bot.state().sent.contains(&json!({"chat_id": NEW, "text": "done"})));
+        assert!(hub.rows("outbox --state refused").is_empty());
+    }
+}
+
+#[test]
+fn in_a_group_only_its_authors_are_heard() {
+    let (bot, hub) = Bot::start(OWNER);
+    assert_has(hub.finding("group_without_authors").unwrap(), "source:phone");
+    hub.reconfigure(|config| config["sources"]["phone"]["authors"] = json!(["7"]));
+    bot.say(1, OWNER, &json!({"text": "guest", "from": {"id": 8}}));
+    bot.say(2, OWNER, &json!({"text": "as a channel", "sender_chat": {"id": -9}}));
+    bot.say(3, OWNER, &json!({"text": "owner"}));
+    assert_eq!(mail(&hub, 1, "text_preview"), ["owner"]);
+    assert_eq!(hub.rows("events --state quarantined").len(), 2);
+    bot.say(4, -77, &json!({"text": "hello"}));
+    assert_has(&bot.sent(1)[0]["text"], "your user id is 7");
+}
+
+#[test]
+fn telegram_and_cairn_are_called_through_the_proxy_unless_they_are_exempt() {
+    let proxy = Mock::start(0, |_| json_response(403, &json!({})));
+    let [telegram, cairn] =
+        [(); 2].map(|()| format!("127.0.0.1:{}", tailpost_tailnet::sim::free_port().unwrap()));
+    let hub = Hub::start(&World::new(), |config| {
+        config["sources"]["phone"]["server"] = format!("http://{telegram}").into();
+        config["sources"]["cairn"]["server"] = format!("http://{cairn}").into();
+    });
+    hub.kill();
+    hub.reconfigure(|config| {
+        config["sources"]["phone"]["server"] = format!("https://{telegram}").into();
+        config["sources"]["cairn"]["server"] = format!("https://{cairn}").into();
+    });
+    let data = json!({"id": "a", "actor_id": "octocat", "tags": ["handoff"]});
+    let handoff = json!({"kind": "artifact.created", "data": data});
+    std::fs::write(hub.world.path("handoff.json"), handoff.to_string()).unwrap();
+    let address = format!("http://me:PASSWORD@127.0.0.1:{}", proxy.port);
+    let call = |line: &str, exempt: &str| {
+        let output = hub.command(line).env("HTTPS_PROXY", &address).env("NO_PROXY", exempt).output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    call("route test handoff.json --source cairn", "127.0.0.1");
+    assert!(proxy.seen("").is_empty());
+    let said =
+        call("route test handoff.json --source cairn", "") + &call("send source:phone hi --as lead", "");
+    assert!(said.contains("HTTPS_PROXY") && !said.contains("PASSWORD"), "{said}");
+    for server in [telegram, cairn] {
+        assert!(!proxy.seen(&format!("CONNECT {server}")).is_empty(), "{server}: {said}");
+    }
 }

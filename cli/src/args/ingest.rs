@@ -12,7 +12,7 @@ use super::policy::{Apply, Consent};
 pub enum Source {
     /// Add a source
     Add(Box<AddSource>),
-    /// List the sources
+    /// List the sources, and what each has lately refused
     List,
     /// Remove a source. Its events stay
     Remove {
@@ -36,8 +36,8 @@ pub struct AddSource {
     /// The daemon's variable with the same
     #[arg(long, value_name = "NAME")]
     pub secret_env: Vec<String>,
-    /// A login whose events are routed. Anyone else's are quarantined (repeats)
-    #[arg(long = "author", value_name = "LOGIN")]
+    /// A login, or a Telegram user's id, whose events are routed. Anyone else's are quarantined (repeats)
+    #[arg(long = "author", value_name = "LOGIN", allow_negative_numbers = true)]
     pub authors: Vec<String>,
     /// A login that is one of your agents, which is not sent its own events (repeats)
     #[arg(long = "account", value_name = "LOGIN=DEST", value_parser = account)]
@@ -82,7 +82,7 @@ pub enum Route {
         /// Whose payload the file is [default: the only source]
         #[arg(long, value_name = "NAME")]
         source: Option<String>,
-        /// The forge's name for the event, such as issues [default: by the payload's shape]
+        /// The forge's name for the event, such as issues [default: by the payload's shape, if that is clear]
         #[arg(long, value_name = "NAME")]
         event: Option<String>,
     },

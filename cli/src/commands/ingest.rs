@@ -3,6 +3,7 @@
 use tailpost_config::routing::Action;
 use tailpost_config::{Source, text};
 use tailpost_daemon::App;
+use tailpost_daemon::ops::ingest::{Refused, SourceRow};
 use tailpost_mailbox::ingest::{Event, EventState, Stored};
 use tailpost_mailbox::{Code, Result};
 
@@ -47,25 +48,32 @@ pub async fn source(app: &App, args: ingest::Source, out: &mut Printer) -> Resul
             };
             out.result(&app.add_source(&name, source, consent.into()).await?, plan);
         }
-        ingest::Source::List => {
-            for row in app.sources() {
-                out.row(&row, |out, it| {
-                    say!(
-                        out,
-                        "{:<12} {:<9} {}",
-                        it.name,
-                        it.source.kind,
-                        it.url.as_deref().unwrap_or("(polled)")
-                    )
-                });
-            }
-            out.end_rows("No sources yet; see `tailpost source add --help`.");
-        }
+        ingest::Source::List => list_sources(&app.sources(), out),
         ingest::Source::Remove { name, consent } => {
             out.result(&app.remove_source(&name, consent.into())?, plan)
         }
     }
     Ok(())
+}
+
+fn list_sources(rows: &[SourceRow], out: &mut Printer) {
+    let refusal = |out: &mut Printer, it: &Refused| {
+        say!(out, "  refused {}, last at {}: {}", text::count(it.count, "time"), local(it.at), it.reason)
+    };
+    for row in rows {
+        out.row(row, |out, it| {
+            say!(out, "{:<12} {:<9} {}", it.name, it.source.kind, it.url.as_deref().unwrap_or("(polled)"));
+            it.moved_to.iter().for_each(|chat| say!(out, "  its group has become the supergroup {chat}"));
+            it.refusals.iter().filter(|it| it.source.is_some()).for_each(|it| refusal(out, it));
+        });
+    }
+    let listened = rows.iter().find(|row| row.url.is_some()).into_iter().flat_map(|row| &row.refusals);
+    let strays: Vec<_> = listened.filter(|it| it.source.is_none()).collect();
+    if out.is_text() && !strays.is_empty() {
+        say!(out, "Calls that named no source:");
+        strays.into_iter().for_each(|it| refusal(out, it));
+    }
+    out.end_rows("No sources yet; see `tailpost source add --help`.");
 }
 
 fn effect(action: &Action) -> String {
@@ -162,11 +170,13 @@ fn list_row(out: &mut Printer, stored: &Stored) {
 fn describe(out: &mut Printer, event: &Event) {
     let Event { source, kind, action, author, repo, branch, title, url, .. } = event;
     let tags = text::list(&event.tags);
+    let writer = event.writer().filter(|writer| writer != author).unwrap_or_default().to_owned();
     let fields = [
         ("source", source),
         ("kind", kind),
         ("action", action),
         ("author", author),
+        ("writer", &writer),
         ("repo", repo),
         ("branch", branch),
         ("title", title),

@@ -3,18 +3,22 @@
 use std::io::Read;
 
 use serde_json::value::RawValue;
+use tailpost_config::text;
 use tailpost_daemon::App;
 use tailpost_mailbox::{Code, Result, envelope, intake, json};
 
 /// Endless input is refused at the limit.
 fn read_limited(app: &App, source: impl Read, name: &str) -> Result<String> {
     let (config, mut bytes) = (app.config(), Vec::new());
-    if source.take(config.max_msg_bytes as u64 + 1).read_to_end(&mut bytes)? > config.max_msg_bytes {
-        return Err(intake::too_large(&config).hint("send it with --file"));
+    let too_large = || intake::too_large(&config).hint("send it with --file");
+    // UTF-16 takes up to twice the room, and two bytes for its mark.
+    let most = 2 * config.max_msg_bytes + 2;
+    if source.take(most as u64 + 1).read_to_end(&mut bytes)? > most {
+        return Err(too_large());
     }
-    String::from_utf8(bytes).map_err(|_| {
-        Code::Usage.because(format!("{name} is not UTF-8 text")).hint("send other data with --file")
-    })
+    let text = text::decode(&bytes)
+        .map_err(|why| Code::Usage.because(format!("{name} is {why}")).hint("send other data with --file"))?;
+    if text.len() > config.max_msg_bytes { Err(too_large()) } else { Ok(text.into()) }
 }
 
 /// The text itself, or standard input for `-`.
@@ -31,7 +35,9 @@ pub fn read_json(app: &App, flag: &str, argument: &str) -> Result<Box<RawValue>>
         }
         None => argument.into(),
     };
-    let text = text.trim_start_matches('\u{feff}');
-    let checked = json::check(text).and_then(|()| RawValue::from_string(envelope::one_line(text)));
-    checked.map_err(|error| Code::Usage.because(format!("{flag} is not JSON that can be kept: {error}")))
+    let checked = json::check(&text).and_then(|()| RawValue::from_string(envelope::one_line(&text)));
+    checked.map_err(|error| {
+        Code::Usage
+            .because(format!("{flag} is not JSON that can be kept: {}", text::json_error(&error, &text)))
+    })
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-use tailpost_config::{AgentName, Config};
+use serde_json::{Value, json};
+use tailpost_config::{AgentName, Config, Source};
 use tailpost_mailbox::outbox::{Addressing, Line, LineId, Pick, Verdict, backoff};
-use tailpost_mailbox::{Code, Envelope, Result};
+use tailpost_mailbox::{Code, Envelope, Result, Sender};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
@@ -62,29 +62,8 @@ pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<
             .await?;
         let Some(parcel) = parcels.first() else { return Ok(None) };
         let envelope: Envelope = serde_json::from_str(&parcel.json)?;
-        let stranger = envelope
-            .agent
-            .as_ref()
-            .filter(|_| envelope.kind() == "greeting")
-            .and_then(|chat| chat.parse().ok());
         let (verdict, wait) = match app.source(name) {
-            // No parse_mode, so the text stays text.
-            Ok(source) => match call(
-                app,
-                &source,
-                "sendMessage",
-                &json!({"chat_id": stranger.or(source.chat_id), "text": envelope.text()}),
-            )
-            .await
-            {
-                Ok(_) => (Verdict::Delivered(None), None),
-                Err(setback) if setback.unsent || matches!(setback.status, Some(401 | 404)) => {
-                    (Verdict::Later(setback.error), None)
-                }
-                Err(setback) => {
-                    (Verdict::of_failure(setback.status.unwrap_or(500), setback.error), setback.wait)
-                }
-            },
+            Ok(source) => send(app, name, &source, &envelope).await?,
             Err(gone) => (Verdict::Refused(gone.to_string()), None),
         };
         let stops = verdict.setback().is_some();
@@ -97,6 +76,45 @@ pub(crate) async fn drain(app: &App, line: LineId, name: &str) -> Result<Option<
             return Ok(Some(wait.unwrap_or_default()));
         }
     }
+}
+
+/// One attempt, and the wait that Telegram has asked for.
+async fn send(
+    app: &App,
+    name: &str,
+    source: &Source,
+    envelope: &Envelope,
+) -> Result<(Verdict, Option<Duration>)> {
+    let stranger =
+        envelope.agent.as_ref().filter(|_| envelope.kind() == "greeting").and_then(|chat| chat.parse().ok());
+    let chat = stranger.or(app.read(|db| db.chat_of(name, source))?);
+    // No parse_mode, so the text stays text.
+    let mut params = json!({"chat_id": chat, "text": envelope.text()});
+    if let Some(topic) = topic_that_asked(app, name, envelope) {
+        params["message_thread_id"] = topic;
+    }
+    let mut sent = call(app, source, "sendMessage", &params).await;
+    if let Some((from, to)) = chat.zip(sent.as_ref().err().and_then(|setback| setback.moved_to))
+        && stranger.is_none()
+    {
+        let name = name.to_owned();
+        app.change(move |tx, config, now| tx.move_chat(config, &name, (from, to), now)).await?;
+        params["chat_id"] = to.into();
+        sent = call(app, source, "sendMessage", &params).await;
+    }
+    Ok(match sent {
+        Ok(_) => (Verdict::Delivered(None), None),
+        Err(setback) if setback.unsent || matches!(setback.status, Some(401 | 404)) => {
+            (Verdict::Later(setback.error), None)
+        }
+        Err(setback) => (Verdict::of_failure(setback.status.unwrap_or(500), setback.error), setback.wait),
+    })
+}
+
+fn topic_that_asked(app: &App, name: &str, reply: &Envelope) -> Option<Value> {
+    let asked = app.read(|db| reply.reply_to.as_ref().map_or(Ok(None), |id| db.message(id))).ok()??;
+    let is_from_this_chat = matches!(&asked.sender, Sender::Source(source) if source == name);
+    asked.envelope.ext.filter(|_| is_from_this_chat)?.origin?.get("topic").cloned()
 }
 
 /// The daemon's courier for a chat's line.

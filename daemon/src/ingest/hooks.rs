@@ -1,40 +1,48 @@
 //! The listener for `POST /hooks/NAME`. It serves nothing else, so it may face the internet.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
-
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::http::{HeaderMap, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use serde_json::json;
-use tailpost_config::{Source, SourceKind};
+use tailpost_config::{Config, Source, SourceKind, text};
 use tailpost_mailbox::ingest::Delivered;
 use tailpost_mailbox::{Code, Error, Result};
-use tokio::net::{TcpListener, TcpSocket};
-
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::lobby::{Lobby, Seat};
 use super::verify::{header, is_genuine, proof};
 use crate::files::blocking;
+use crate::lock;
 use crate::server::reply::{self, Refusal};
 use crate::server::{Server, serve_http};
 
-const LARGEST: usize = 25 << 20;
+pub(crate) const LARGEST_BODY: usize = 25 << 20;
 /// A longer body is examined away from the thread that serves the network.
 const QUICK: usize = 128 << 10;
 const BODY_TIME: Duration = Duration::from_secs(30);
 
 struct Hooks {
     server: Server,
-    /// When a caller was last logged as not authentic, by the source and what was wrong with its secrets.
-    last_logged: Mutex<HashMap<(String, Option<String>), Instant>>,
+}
+
+/// A refusal, and the cause that only the owner is told.
+struct TurnedAway {
+    refusal: Refusal,
+    cause: String,
+}
+
+impl From<Error> for TurnedAway {
+    fn from(error: Error) -> Self {
+        Self { cause: error.to_string(), refusal: error.into() }
+    }
 }
 
 /// The daemon's task. It listens only while a source needs that.
@@ -45,8 +53,7 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
             .filter(|config| config.sources.values().any(|s| s.kind != SourceKind::Telegram))
             .map(|c| c.ingest_listen)
     };
-    let (hooks, lobby) =
-        (Arc::new(Hooks { server, last_logged: Mutex::default() }), Arc::new(Lobby::default()));
+    let (hooks, lobby) = (Arc::new(Hooks { server }), Arc::new(Lobby::default()));
     let mut changed = app.signals.config.subscribe();
     while !app.signals.stop.is_cancelled() {
         let address = wanted();
@@ -71,15 +78,8 @@ pub(crate) async fn listen(server: Server, connections: TaskTracker) -> Result<(
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                let (hooks, stop, seat) = (hooks.clone(), app.signals.stop.clone(), lobby.enter().await);
-                connections.spawn(async move {
-                    let answer = async |request| {
-                        let delivered = hooks.deliver(caller, request, &seat).await;
-                        seat.handle_answer(delivered.is_ok());
-                        Ok::<_, Infallible>(delivered.into_response())
-                    };
-                    seat.leave.run_until_cancelled(serve_http(stream, &stop, answer)).await;
-                });
+                let (hooks, seat) = (hooks.clone(), lobby.enter().await);
+                connections.spawn(async move { hooks.attend(stream, caller, &seat).await });
             }
         };
         tokio::select! {
@@ -101,46 +101,95 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 fn too_large() -> Error {
-    Code::TooLarge.because(format!("body too large (max {LARGEST} bytes)"))
+    Code::TooLarge.because(format!("body too large (max {LARGEST_BODY} bytes)"))
+}
+
+/// The source that a path ends with, even if the rest of it is wrong.
+fn meant_source(config: &Config, path: &str) -> Option<(String, Source)> {
+    let name = path.trim_end_matches('/').rsplit('/').next()?;
+    Some((name.into(), config.sources.get(name)?.clone()))
+}
+
+/// Why a request is no delivery. The caller is told only "not found", so that it learns of no source.
+fn misdirected(config: &Config, method: &Method, path: &str) -> Option<String> {
+    let shown = text::prefix(path, 80);
+    let Some((name, source)) = meant_source(config, path) else {
+        let typed = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let near = text::nearest(typed, config.sources.keys().map(String::as_str));
+        let advice = near.map(|near| format!("; did it mean /hooks/{near}?")).unwrap_or_default();
+        return Some(format!("{shown} is the path of no source{advice}"));
+    };
+    if source.kind == SourceKind::Telegram {
+        Some("a Telegram source is polled, and takes no webhook".into())
+    } else if path.trim_end_matches('/').strip_prefix("/hooks/") != Some(&name) {
+        Some(format!("the path is {shown}, not /hooks/{name}; a proxy may have changed it"))
+    } else {
+        (method != Method::POST)
+            .then(|| format!("the method is {}, not POST", text::prefix(method.as_str(), 20)))
+    }
 }
 
 impl Hooks {
+    async fn attend(&self, stream: TcpStream, caller: SocketAddr, seat: &Seat) {
+        let app = &self.server.app;
+        // The source of the request that is under way, if one is.
+        let under_way = Mutex::new(None);
+        let answer = async |request: Request<Incoming>| {
+            let (config, path) = (app.config(), request.uri().path());
+            let (source, fault) = (meant_source(&config, path), misdirected(&config, request.method(), path));
+            *lock(&under_way) = source.as_ref().map(|(name, _)| name.clone());
+            let delivered = match (source, fault) {
+                (Some((name, source)), None) => self.deliver(caller, name, &source, request, seat).await,
+                (_, cause) => Err(TurnedAway {
+                    refusal: Refusal::new(StatusCode::NOT_FOUND, "not found"),
+                    cause: cause.unwrap_or_default(),
+                }),
+            };
+            seat.handle_answer(delivered.is_ok());
+            let name = lock(&under_way).take();
+            Ok::<_, Infallible>(delivered.unwrap_or_else(|TurnedAway { refusal, cause }| {
+                app.note_refused(name.as_deref(), &format!("HTTP {}: {cause}", refusal.status.as_u16()));
+                refusal.into_response()
+            }))
+        };
+        let ended = seat.leave.run_until_cancelled(serve_http(stream, &app.signals.stop, answer)).await;
+        match (ended, lock(&under_way).take()) {
+            (None, Some(name)) => {
+                app.note_refused(Some(&name), "the body came too slowly, while others waited")
+            }
+            (Some(Some(malformed)), _) => app
+                .note_refused(None, &format!("{}; HTTPS needs a proxy before the listener", malformed.error)),
+            _ => {}
+        }
+    }
+
     /// Verifies the raw bytes, stores them, and only then answers.
     async fn deliver(
         &self,
         caller: SocketAddr,
+        name: String,
+        source: &Source,
         request: Request<Incoming>,
         seat: &Seat,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, TurnedAway> {
         let (app, (head, body)) = (&self.server.app, request.into_parts());
-        let name = head
-            .uri
-            .path()
-            .strip_prefix("/hooks/")
-            .filter(|_| head.method == Method::POST)
-            .unwrap_or_default()
-            .to_owned();
-        let source = app
-            .source(&name)
-            .ok()
-            .filter(|source| source.kind != SourceKind::Telegram)
-            .ok_or_else(|| Code::NotFound.because("not found"))?;
-        let unauthorized = || {
-            self.log_unauthentic(&name, app.secret_faults(&source).as_deref());
-            Refusal::new(StatusCode::UNAUTHORIZED, "bad or missing signature")
-        };
-        let by_whois = self.is_allowed_peer(&source, caller, &head.headers).await;
+        let by_whois = self.is_allowed_peer(source, caller, &head.headers).await;
         let proof = proof(source.kind, &head.headers).map(str::to_owned);
-        let (secrets, kind) = (app.secrets_of(&source), source.kind);
-        // A bearer token does not depend on the body, so a wrong one need not be given room for it.
-        let is_hopeless = proof.is_none();
+        let has_proof = proof.is_some();
+        let unauthorized = || TurnedAway {
+            refusal: Refusal::new(StatusCode::UNAUTHORIZED, "bad or missing signature"),
+            cause: self.why_not_authentic(source, has_proof),
+        };
+        let (secrets, kind) = (app.secrets_of(source), source.kind);
+
         let is_authentic = move |body: &[u8]| {
             by_whois
                 || proof
                     .as_ref()
                     .is_some_and(|proof| secrets.iter().any(|secret| is_genuine(kind, secret, proof, body)))
         };
-        if (is_hopeless || kind == SourceKind::Generic) && !is_authentic(&[]) {
+        // A bearer token does not depend on the body, so a wrong one need not be given room for it.
+        if (!has_proof || kind == SourceKind::Generic) && !is_authentic(&[]) {
             return Err(unauthorized());
         }
         let body = timeout(BODY_TIME, read_body(body, seat))
@@ -148,9 +197,9 @@ impl Hooks {
             .map_err(|_| Code::Timeout.because("the body did not arrive in time"))??;
         let event_name =
             header(&head.headers, &["x-forgejo-event", "x-gitea-event", "x-github-event"]).to_owned();
-        let (is_large, source_name) = (body.len() > QUICK, name.clone());
+        let is_large = body.len() > QUICK;
         let examine = move || {
-            is_authentic(&body).then(|| Delivered::parse(&source_name, kind, &event_name, &body)).transpose()
+            is_authentic(&body).then(|| Delivered::parse(&name, kind, &event_name, &body)).transpose()
         };
         let Delivered { key, event, payload } =
             if is_large { blocking(examine).await } else { examine() }?.ok_or_else(unauthorized)?;
@@ -162,13 +211,17 @@ impl Hooks {
         ))
     }
 
-    /// Anyone may call, and must not be able to fill the log.
-    fn log_unauthentic(&self, source: &str, unusable_secret: Option<&str>) {
-        let (mut logged, key) =
-            (crate::lock(&self.last_logged), (source.to_owned(), unusable_secret.map(str::to_owned)));
-        if logged.get(&key).is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
-            logged.insert(key, Instant::now());
-            tracing::info!(source, unusable_secret, "a delivery was not authentic");
+    fn why_not_authentic(&self, source: &Source, has_proof: bool) -> String {
+        match (self.server.app.secret_faults(source), source.kind, has_proof) {
+            (Some(faults), ..) => format!("the source's secret cannot be used ({faults})"),
+            (None, SourceKind::Generic, true) => "the bearer token is not the source's secret".into(),
+            (None, SourceKind::Generic, false) => {
+                "it has no bearer token, and allow does not admit the caller".into()
+            }
+            (None, _, true) => "the signature was not made with the source's secret".into(),
+            (None, kind, false) => {
+                format!("it has no {kind} signature; give the webhook the source's secret")
+            }
         }
     }
 
@@ -188,7 +241,7 @@ impl Hooks {
 async fn read_body(mut body: Incoming, seat: &Seat) -> Result<Vec<u8>> {
     let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
     let mut room = declared.unwrap_or(QUICK);
-    if room > LARGEST {
+    if room > LARGEST_BODY {
         return Err(too_large());
     }
     seat.reserve(room).await;
@@ -199,10 +252,10 @@ async fn read_body(mut body: Incoming, seat: &Seat) -> Result<Vec<u8>> {
         seat.handle_bytes(chunk.len());
         // Only a chunked body outgrows its room.
         while bytes.len() + chunk.len() > room {
-            if room == LARGEST {
+            if room == LARGEST_BODY {
                 return Err(too_large());
             }
-            room = if room == QUICK { 8 * QUICK } else { LARGEST };
+            room = if room == QUICK { 8 * QUICK } else { LARGEST_BODY };
             seat.reserve(room).await;
         }
         bytes.extend_from_slice(&chunk);

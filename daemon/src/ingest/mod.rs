@@ -5,19 +5,23 @@ pub(crate) mod chat;
 mod engine;
 mod hooks;
 mod lobby;
+mod outside;
+mod refusals;
 mod route;
 mod router;
 mod telegram;
 mod verify;
 
 pub use engine::run as run_route_engine;
-pub(crate) use hooks::listen;
+pub(crate) use hooks::{LARGEST_BODY, listen};
+pub(crate) use refusals::Refusals;
+pub use refusals::Refused;
 pub use route::Routed;
 pub(crate) use route::Switchboard;
 pub(crate) use router::router;
 use tailpost_config::Source;
 use tailpost_mailbox::{Code, Result};
-pub(crate) use telegram::poll_all;
+pub(crate) use telegram::{other_chat, poll_all};
 
 use crate::App;
 use crate::secret::read_secret;

@@ -1,6 +1,7 @@
 //! Turns stored events into messages: trust first, then the first rule that matches.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,11 +14,12 @@ use tailpost_mailbox::envelope::Ext;
 use tailpost_mailbox::files::{Attached, new_token};
 use tailpost_mailbox::ingest::{Event, EventState, Outcome, Routing, Stored};
 use tailpost_mailbox::outbox::{Letter, Route};
-use tailpost_mailbox::{Code, Envelope, Error, Result};
+use tailpost_mailbox::{Code, Envelope, Error, MessageId, Result};
 
+use super::cairn::{self, Handoff};
 use super::engine::Engine;
 use crate::App;
-use crate::files::Snapshot;
+use crate::files::{Snapshot, blocking};
 
 /// How long an event that could not be completed is tried again.
 const PATIENCE: Duration = Duration::from_hours(1);
@@ -48,6 +50,41 @@ pub(crate) struct Decided {
     snapshot: Option<Snapshot>,
 }
 
+/// An event on its way. The real path and a dry run take it through the same steps.
+struct Journey {
+    event: Event,
+    payload: String,
+    /// A person has replayed it, which vouches for all that is in it.
+    released: bool,
+    routed: Routed,
+    handoff: Option<Handoff>,
+}
+
+/// The message of an event that is routed.
+struct Parcel {
+    envelope: Envelope,
+    /// What is too long for it, by the name of the file that it goes as.
+    overflow: Vec<(&'static str, String)>,
+    addressees: Vec<(Route, Option<String>)>,
+}
+
+impl Journey {
+    fn new(event: Event, payload: String, trace: Vec<Tried>, released: bool) -> Self {
+        let routed = Routed { trace, ..Routed::untried(EventState::New, None) };
+        Self { event, payload, released, routed, handoff: None }
+    }
+}
+
+impl Routed {
+    pub(crate) fn untried(state: EventState, reason: Option<String>) -> Self {
+        Self { state, route: None, reason, trace: Vec::new(), action: Action::default() }
+    }
+}
+
+fn may_pass(error: &Error) -> bool {
+    matches!(error.code, Code::Unreachable | Code::TailscaleUnavailable | Code::DiskFull | Code::Storage)
+}
+
 impl Switchboard {
     pub fn new(app: &App) -> Self {
         let config = app.config();
@@ -69,22 +106,17 @@ impl Switchboard {
         self.engine.trace(&events).await
     }
 
-    /// Decides, and changes nothing.
-    pub async fn judge(
-        &mut self,
-        source: &Source,
-        event: &Event,
-        trace: Vec<Tried>,
-        released: bool,
-    ) -> Routed {
+    async fn judge(&mut self, source: &Source, event: &Event, trace: Vec<Tried>, released: bool) -> Routed {
         let last = trace.last().filter(|last| last.matched || last.error.is_some());
         let mut action = last
             .filter(|last| last.matched)
             .map(|_| self.config.routes[trace.len() - 1].action.clone())
             .unwrap_or_default();
         let mut own = None;
+        // An agent knows what it has done, but not that it has gone wrong.
         if let Some((_, account)) =
             source.accounts.iter().find(|(login, _)| login.eq_ignore_ascii_case(&event.author))
+            && !event.is_failure()
         {
             for dest in std::mem::take(&mut action.to) {
                 if self.is_same(&dest, account).await {
@@ -124,102 +156,124 @@ impl Switchboard {
     pub async fn decide(
         &mut self,
         stored: Stored,
-        payload: &str,
+        payload: String,
         trace: Vec<Tried>,
         released: bool,
     ) -> Result<Decided> {
-        let routing = Routing { released, ..Routing::default() };
-        let mut outcome = Outcome { stored, state: EventState::Failed, routing, letters: Vec::new() };
-        let mut snapshot = None;
-        if let Err(error) = self.prepare(&mut outcome, &mut snapshot, payload, trace).await {
-            let may_pass = matches!(
-                error.code,
-                Code::Unreachable | Code::TailscaleUnavailable | Code::DiskFull | Code::Storage
-            );
-            if may_pass
-                && outcome.stored.state == EventState::New
-                && Time::now() < outcome.stored.received_at + PATIENCE
-            {
-                return Err(error);
+        let mut journey = Journey::new(stored.event.clone(), payload, trace, released);
+        let made = match self.prepare(&mut journey, &stored.id).await {
+            Ok(Some(parcel)) => self.letters(parcel, journey.handoff.as_ref()).await,
+            other => other.map(|_| (Vec::new(), None)),
+        };
+        let Routed { mut state, route, mut reason, .. } = journey.routed;
+        let is_young = stored.state == EventState::New && Time::now() < stored.received_at + PATIENCE;
+        let (letters, snapshot) = match made {
+            Ok(made) => made,
+            Err(error) if may_pass(&error) && is_young => return Err(error),
+            Err(error) => {
+                (state, reason) = (EventState::Failed, Some(error.to_string()));
+                (Vec::new(), None)
             }
-            (outcome.state, outcome.routing.reason, outcome.letters) =
-                (EventState::Failed, Some(error.to_string()), Vec::new());
-        }
-        Ok(Decided { outcome, snapshot })
+        };
+        let routing = Routing { route, reason, released, ..Routing::default() };
+        Ok(Decided { outcome: Outcome { stored, state, routing, letters }, snapshot })
     }
 
-    async fn prepare(
+    /// All that [`Self::decide`] does short of making messages. Gives the event as it would be sent.
+    pub async fn rehearse(
         &mut self,
-        outcome: &mut Outcome,
-        snapshot: &mut Option<Snapshot>,
-        payload: &str,
-        mut trace: Vec<Tried>,
-    ) -> Result<()> {
-        let (source, mut event) =
-            (self.app.source(&outcome.stored.event.source)?, outcome.stored.event.clone());
-        let released = outcome.routing.released;
+        event: Event,
+        payload: String,
+        released: bool,
+    ) -> Result<(Event, Routed)> {
+        let trace = self.trace([(&event, payload.as_str())]).await?.remove(0);
+        let mut journey = Journey::new(event, payload, trace, released);
+        if let Err(error) = self.prepare(&mut journey, &MessageId::new(Time::now())).await {
+            journey.routed.state = if may_pass(&error) { EventState::New } else { EventState::Failed };
+            journey.routed.reason = Some(error.to_string());
+        }
+        Ok((journey.event, journey.routed))
+    }
+
+    /// Stores nothing. Gives a parcel only if the event is routed.
+    async fn prepare(&mut self, journey: &mut Journey, id: &MessageId) -> Result<Option<Parcel>> {
+        let Journey { event, payload, released, routed, handoff } = journey;
+        let source = self.app.source(&event.source)?;
         if source.kind == SourceKind::Cairn
             && event.kind == "handoff"
-            && (released || event.doubt(&source).is_none())
+            && (*released || event.doubt(&source).is_none())
         {
-            event.text = super::cairn::body(&source, payload).await?;
-            trace = self.trace([(&event, payload)]).await?.remove(0);
+            let fetched = handoff.insert(cairn::fetch(&self.app, &self.config, &source, payload).await?);
+            event.text = std::mem::take(&mut fetched.text);
+            routed.trace = self.trace([(&*event, payload.as_str())]).await?.remove(0);
         }
-        let routed = self.judge(&source, &event, trace, released).await;
-        (outcome.state, outcome.routing.route, outcome.routing.reason) =
-            (routed.state, routed.route, routed.reason);
+        *routed = self.judge(&source, event, std::mem::take(&mut routed.trace), *released).await;
         if routed.state != EventState::Routed {
-            return Ok(());
+            return Ok(None);
         }
-        let (mut envelope, overflow) =
-            self.summary(&outcome.stored, &event, payload, outcome.routing.route.as_deref())?;
-        envelope.wake = Some(routed.action.wake);
-        let files = self.attach(&overflow).await?.and_then(|made| snapshot.insert(made).attached.clone());
+        let strangers = event.strangers(&source);
+        if !*released && !strangers.is_empty() {
+            let (whole, json) = (event.clone(), std::mem::take(payload));
+            (*event, *payload) = blocking(move || whole.screened(&source, &json)).await?;
+            let withheld = format!("text by {} is withheld", text::list(strangers));
+            routed.reason = Some(text::list(routed.reason.iter().chain([&withheld])));
+        }
+        let mut parcel = self.summary(id, event, std::mem::take(payload), routed.route.as_deref())?;
+        parcel.envelope.wake = Some(routed.action.wake);
         for dest in &routed.action.to {
-            for route in self.routes(dest).await? {
-                let Envelope { id, ts, .. } = Envelope::new(Time::now());
-                let envelope = Envelope {
-                    id,
-                    ts,
-                    agent: dest.agent.as_ref().map(ToString::to_string),
-                    ..envelope.clone()
-                };
-                let files = files.clone().map(|files| Attached { token: new_token(), ..files });
-                outcome.letters.push((route, Letter { envelope, files, notify: false }));
-            }
+            let agent = dest.agent.as_ref().map(ToString::to_string);
+            parcel
+                .addressees
+                .extend(self.routes(dest).await?.into_iter().map(|route| (route, agent.clone())));
         }
-        Ok(())
+        Ok(Some(parcel))
     }
 
-    /// The message, and whatever is too long for it, by the name of the file that it goes as.
-    fn summary<'a>(
+    async fn letters(
         &self,
-        stored: &Stored,
-        event: &'a Event,
-        payload: &'a str,
-        route: Option<&str>,
-    ) -> Result<(Envelope, Vec<(&'static str, &'a str)>)> {
+        parcel: Parcel,
+        handoff: Option<&Handoff>,
+    ) -> Result<(Vec<(Route, Letter)>, Option<Snapshot>)> {
+        let fetched = handoff.map(|handoff| handoff.files.clone()).unwrap_or_default();
+        let snapshot = self.attach(fetched, &parcel.overflow).await?;
+        let files = snapshot.as_ref().and_then(|snapshot| snapshot.attached.as_ref());
+        let letter = |(route, agent)| {
+            let Envelope { id, ts, .. } = Envelope::new(Time::now());
+            let envelope = Envelope { id, ts, agent, ..parcel.envelope.clone() };
+            let files = files.map(|files| Attached { token: new_token(), ..files.clone() });
+            (route, Letter { envelope, files, notify: false })
+        };
+        let letters = parcel.addressees.into_iter().map(letter).collect();
+        Ok((letters, snapshot))
+    }
+
+    fn summary(&self, id: &MessageId, event: &Event, payload: String, route: Option<&str>) -> Result<Parcel> {
         // A character can take six bytes as JSON.
         let room = self.config.max_msg_bytes / 4;
         let short = |words: &str| text::prefix(words, 300).to_owned();
-        let (said, fits) = (text::prefix(&event.text, room / 6), payload.len() <= room);
-        let overflow = [
-            (!fits).then_some(("payload.json", payload)),
-            (said.len() < event.text.len()).then_some(("text.txt", event.text.as_str())),
-        ];
+        let (said, mut overflow) = (text::prefix(&event.text, room / 6), Vec::new());
+        let payload = if payload.len() <= room {
+            Some(RawValue::from_string(payload)?)
+        } else {
+            overflow.push(("payload.json", payload));
+            None
+        };
+        if said.len() < event.text.len() {
+            overflow.push(("text.txt", event.text.clone()));
+        }
         let mut origin = json!({
-            "source": event.source, "event": stored.id, "route": route, "kind": short(&event.kind), "action": short(&event.action),
+            "source": event.source, "event": id, "route": route, "kind": short(&event.kind), "action": short(&event.action),
             "author": short(&event.author), "repo": short(&event.repo), "branch": short(&event.branch),
         });
         let is_small = |(_, value): &(&String, &serde_json::Value)| {
-            !value.is_object() || value.to_string().len() <= room / 6
+            !(value.is_object() || value.is_array()) || value.to_string().len() <= room / 6
         };
         event.facts.iter().filter(is_small).for_each(|(key, value)| {
             origin[key] = value.as_str().map_or_else(|| value.clone(), |words| short(words).into())
         });
         let ext = Ext {
             title: Some(short(&event.title)).filter(|title| !title.is_empty()),
-            payload: fits.then(|| RawValue::from_string(payload.into())).transpose()?,
+            payload,
             tags: event.tags.iter().take(20).map(|tag| short(tag)).collect(),
             links: Some(short(&event.url)).filter(|url| !url.is_empty()).into_iter().collect(),
             origin: Some(origin),
@@ -237,17 +291,16 @@ impl Switchboard {
         if envelope.to_json().len() + 1024 > self.config.max_msg_bytes {
             return Err(tailpost_mailbox::intake::too_large(&self.config));
         }
-        Ok((envelope, overflow.into_iter().flatten().collect()))
+        Ok(Parcel { envelope, overflow, addressees: Vec::new() })
     }
 
-    async fn attach(&self, files: &[(&str, &str)]) -> Result<Option<Snapshot>> {
-        if files.is_empty() {
+    async fn attach(&self, mut paths: Vec<PathBuf>, overflow: &[(&str, String)]) -> Result<Option<Snapshot>> {
+        if paths.is_empty() && overflow.is_empty() {
             return Ok(None);
         }
         let folder = tempfile::tempdir_in(self.app.home.state())?;
-        let paths: Vec<_> = files.iter().map(|(name, _)| folder.path().join(name)).collect();
-        for (path, (_, content)) in paths.iter().zip(files) {
-            fs_err::tokio::write(path, content).await?;
+        for (name, content) in overflow {
+            fs_err::tokio::write(paths.push_mut(folder.path().join(name)), content).await?;
         }
         self.app.snapshot(&paths, None).await.map(Some)
     }

@@ -28,7 +28,7 @@ async fn route_all(app: &App, mut board: Switchboard, events: Vec<(Stored, Strin
     // Those that have no trace stay new, and meet the config afresh.
     for ((stored, payload), trace) in events.into_iter().zip(traces) {
         let (seq, id) = (stored.seq, stored.id.clone());
-        match board.decide(stored, &payload, trace, false).await {
+        match board.decide(stored, payload, trace, false).await {
             Ok(it) => decided.push(it),
             Err(error) => {
                 tracing::warn!(event = %id, %error, "not routed yet");

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
-use tailpost_config::{Source, SourceKind};
+use tailpost_config::{Source, SourceKind, text};
 use tailpost_mailbox::Result;
-use tailpost_mailbox::ingest::Event;
+
 use tailpost_mailbox::outbox::backoff;
 
-use crate::wake::webhook::{client_for, network_code};
+use super::outside::{client_for, network_fault};
 use crate::{App, lock};
 
 const HOLD_SECONDS: u64 = 50;
 
-/// A call that did not succeed, in words of our own.
+/// A call that did not succeed.
+#[derive(Default)]
 pub(super) struct Setback {
     /// `None` if there was no answer.
     pub status: Option<u16>,
@@ -24,18 +25,26 @@ pub(super) struct Setback {
     pub wait: Option<Duration>,
     /// The call certainly did not reach Telegram.
     pub unsent: bool,
+    /// The chat has become a supergroup, with this id.
+    pub moved_to: Option<i64>,
 }
 
 /// Tries each of the source's tokens, so that one can replace another.
 pub(super) async fn call(app: &App, source: &Source, method: &str, params: &Value) -> Result<Value, Setback> {
-    let unsent = |error: &str| Setback { status: None, error: error.into(), wait: None, unsent: true };
-    let mut last = unsent("the bot's token cannot be read");
+    let unsent = |error: &str| Setback { error: error.into(), unsent: true, ..Setback::default() };
+    let mut last = unsent(&format!(
+        "the bot's token cannot be read ({})",
+        app.secret_faults(source).unwrap_or_default()
+    ));
     for token in app.secrets_of(source) {
         let server = source.server.as_deref().unwrap_or("https://api.telegram.org").trim_end_matches('/');
-        let url = format!("{server}/bot{token}/{method}").parse().map_err(|_| unsent("url_invalid"))?;
-        let request = client_for(&url).await.map_err(|code| unsent(&code))?.post(url).json(params);
-        let lost =
-            |error: reqwest::Error| Setback { unsent: error.is_connect(), ..unsent(network_code(&error)) };
+        let url: reqwest::Url =
+            format!("{server}/bot{token}/{method}").parse().map_err(|_| unsent("url_invalid"))?;
+        let request = client_for(&url).await.map_err(|code| unsent(&code))?.post(url.clone()).json(params);
+        let lost = |error: reqwest::Error| Setback {
+            unsent: error.is_connect(),
+            ..unsent(&network_fault(&url, &error))
+        };
         let response = request.timeout(Duration::from_secs(HOLD_SECONDS + 20)).send().await.map_err(lost)?;
         let status = response.status().as_u16();
         let mut answer: Value = response.json().await.unwrap_or_default();
@@ -52,15 +61,23 @@ pub(super) async fn call(app: &App, source: &Source, method: &str, params: &Valu
         let wait = answer["parameters"]["retry_after"].as_u64().map(Duration::from_secs);
         last = Setback {
             status: Some(status),
-            error: format!("Telegram: {meaning} (HTTP {status})"),
+            error: format!("Telegram: {meaning} (HTTP {status}{})", description(&answer, &token)),
             wait,
             unsent: false,
+            moved_to: answer["parameters"]["migrate_to_chat_id"].as_i64(),
         };
         if !matches!(status, 401 | 404) {
             break;
         }
     }
     Err(last)
+}
+
+/// Telegram's own words, with a colon before them. They may quote the URL, whose secret follows the bot's id.
+fn description(answer: &Value, token: &str) -> String {
+    let Some(words) = answer["description"].as_str() else { return String::new() };
+    let secret = token.rsplit(':').find(|part| !part.is_empty()).unwrap_or(token);
+    format!(": {}", text::printable(text::prefix(&words.replace(secret, "…"), 200)))
 }
 
 /// The daemon's task: one poller for each Telegram source, started afresh when any of them changes.
@@ -117,25 +134,30 @@ async fn store(app: &App, name: &str, source: &Source, updates: Value) -> Result
     // One that could not be read back is confirmed all the same, or it would come again for ever.
     updates.retain(|update| {
         let checked = tailpost_mailbox::json::check(&update.to_string());
-        checked.inspect_err(|why| tracing::warn!(source = name, %why, "an update was refused")).is_ok()
+        checked
+            .inspect_err(|why| app.note_refused(Some(name), &format!("an update cannot be kept: {why}")))
+            .is_ok()
     });
-    let (name, own_chat) = (name.to_owned(), source.chat_id);
-    app.change(move |tx, config, now| {
+    let (owner, source) = (name.to_owned(), source.clone());
+    let others = app.change(move |tx, config, now| {
+        let mut others = Vec::new();
         for update in &updates {
-            match update["message"]["chat"]["id"].as_i64() {
-                Some(chat) if Some(chat) == own_chat => {
-                    // A private chat has the same id for every bot, and each bot numbers its messages anew.
-                    let (key, event) = (
-                        format!("{chat}:{}:{}", update["message"]["message_id"], update["message"]["date"]),
-                        Event::of(&name, SourceKind::Telegram, "", update),
-                    );
-                    tx.receive_event(config, &key, &event, &update.to_string(), now)?;
-                }
-                Some(chat) => tx.greet_stranger(config, &name, chat, now)?,
-                None => {}
+            let message = &update["message"];
+            if tx.is_own_chat(&owner, &source, message)? {
+                tx.receive_update(config, &owner, update, now)?;
+            } else {
+                tx.greet_stranger(config, &owner, message, now)?;
+                others.extend(message["chat"]["id"].as_i64());
             }
         }
-        Ok(next)
-    })
-    .await
+        Ok(others)
+    });
+    for chat in others.await? {
+        app.note_refused(Some(name), &other_chat(chat));
+    }
+    Ok(next)
+}
+
+pub(crate) fn other_chat(chat: i64) -> String {
+    format!("it is from the chat {chat}, which is not the source's chat_id")
 }

@@ -5,6 +5,7 @@ use data_encoding::HEXLOWER_PERMISSIVE;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use tailpost_config::SourceKind;
+use tailpost_mailbox::ingest::form_payload;
 
 pub(super) fn header<'a>(headers: &'a HeaderMap, names: &[&str]) -> &'a str {
     names.iter().find_map(|name| headers.get(*name)?.to_str().ok()).unwrap_or_default()
@@ -34,6 +35,9 @@ pub(super) fn is_genuine(kind: SourceKind, secret: &str, proof: &str, body: &[u8
             .expect("HMAC takes a key of any length")
             .chain_update(bytes)
     };
+    // Of a form, these two sign only the JSON in it. GitHub signs it whole.
+    let form = matches!(kind, SourceKind::Gitea | SourceKind::Forgejo).then(|| form_payload(body)).flatten();
+    let body = form.as_ref().map_or(body, String::as_bytes);
     match kind {
         SourceKind::Generic => {
             mac(secret.as_bytes()).verify(&mac(proof.as_bytes()).finalize().into_bytes()).is_ok()

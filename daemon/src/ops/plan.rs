@@ -11,6 +11,7 @@ use tailpost_mailbox::{Code, Error, Result};
 use tailpost_tailnet::Node;
 
 use crate::App;
+use crate::settings::read_text;
 
 /// What the user has allowed a command to do.
 #[derive(Clone, Copy, Debug, Default)]
@@ -148,7 +149,7 @@ impl App {
         let good = self.config_problem().map(|_| self.good_config()).transpose()?;
         let (text, what) = match good.flatten() {
             Some(text) => (text, "the last valid config, which is still in force"),
-            None => match fs_err::read_to_string(self.config_backup()) {
+            None => match read_text(&self.config_backup()) {
                 Ok(text) => (text, "the config from before the last applied change"),
                 Err(_) => return Err(Code::NotFound.because("there is no earlier config to go back to")),
             },

@@ -16,6 +16,7 @@ impl App {
     pub(crate) fn warnings(&self, config: &Config) -> Vec<Warning> {
         let mut found = lint::warnings(config);
         found.extend(reach::warnings(config, &self.known_nodes().unwrap_or_default()));
+        found.extend(self.ingest_warnings(config));
         found
     }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use tailpost_config::text::NotText;
 use tailpost_config::{Adapter, Secret};
 
 use super::exec::program;
@@ -45,7 +46,8 @@ pub(crate) fn secret_fault(secret: Secret<'_>, home: &Path) -> Option<String> {
     let Secret::File(_) = secret else { return None };
     Some(match read_secret(secret, home).err()? {
         SecretError::Missing => format!("the file {secret} does not exist"),
-        SecretError::Unreadable => format!("the file {secret} cannot be read as text"),
+        SecretError::Unreadable => format!("the file {secret} cannot be read"),
+        SecretError::NotText => format!("the file {secret} is {NotText}"),
         SecretError::Empty => format!("the file {secret} is empty"),
         SecretError::NotPrivate => {
             format!("others can read the file {secret}, so it is not used; run `chmod 600` on it")

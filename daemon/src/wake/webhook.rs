@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reqwest::header::{HeaderName, HeaderValue};
-use reqwest::{Client, RequestBuilder, Url};
+use reqwest::{Client, ClientBuilder, RequestBuilder, Url};
 use serde_json::json;
 use tailpost_config::{Webhook, text};
 use tailpost_mailbox::inbox::Message;
@@ -38,11 +38,15 @@ pub(super) async fn call(app: &App, hook: &Webhook, message: &Message) -> Outcom
     }
 }
 
+pub(crate) fn client_builder() -> ClientBuilder {
+    tailpost_tailnet::http_client().user_agent(concat!("tailpost/", env!("CARGO_PKG_VERSION")))
+}
+
 /// The client for hosts outside the tailnet. Only HTTPS pays for loading the system's roots.
 pub(crate) async fn client_for(url: &Url) -> Result<&'static Client, String> {
     static PLAIN: OnceCell<Client> = OnceCell::const_new();
     static SECURE: OnceCell<Client> = OnceCell::const_new();
-    let builder = tailpost_tailnet::http_client().user_agent(concat!("tailpost/", env!("CARGO_PKG_VERSION")));
+    let builder = client_builder();
     let (cell, builder) = match url.scheme() {
         "https" => (&SECURE, builder),
         "http" => (&PLAIN, builder.tls_certs_only([])),

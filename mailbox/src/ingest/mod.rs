@@ -1,11 +1,16 @@
 //! Events from outside: stored before they are answered, and routed exactly once.
 
+mod chat;
 mod delivered;
+mod forge;
 mod normalise;
+mod trust;
+mod writers;
 
 use std::sync::Arc;
 
-pub use delivered::Delivered;
+pub use delivered::{Delivered, form_payload};
+pub use forge::name_by_shape;
 pub use normalise::Event;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
@@ -22,8 +27,8 @@ use crate::outbox::{Letter, Route, Target};
 use crate::store::{Json, Row};
 use crate::{Cause, Code, Db, Envelope, Error, MessageId, Origin, Result, Sender, Tx};
 
-/// A flood of strangers must not make a bot answer without end.
-const MOST_STRANGERS: u64 = 1000;
+/// How many of the latest events say who is known.
+const RECENT: u32 = 2000;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -115,6 +120,14 @@ impl Db<'_> {
         let payload =
             self.one("SELECT payload FROM event_payloads WHERE seq = ?1", [seq], |row| row.get(0))?;
         payload.ok_or_else(|| Code::NotFound.because("the event's payload has been pruned"))
+    }
+
+    /// The logins that have acted or written in a source's latest events.
+    pub fn seen_logins(&self, source: &str) -> Result<Vec<String>> {
+        let sql = "WITH recent AS (SELECT source, event FROM events ORDER BY seq DESC LIMIT ?2)
+            SELECT DISTINCT login.value FROM recent, json_each(iif(json_valid(event), event, '{}')) login
+            WHERE source = ?1 AND login.key IN ('author', 'writer') AND login.value != ''";
+        self.all_readable(sql, (source, RECENT), |row| row.get(0))
     }
 
     /// The next events before the cursor, newest first. An empty page is the end.
@@ -272,29 +285,5 @@ impl Tx<'_> {
         let mut arrival = Arrival::judged(config, &origin, PeerCap::UNCAPPED, envelope, json, now);
         arrival.door = Door::Own;
         self.accept(config, &arrival, now).map(drop)
-    }
-
-    /// Tells a chat that is not the configured one its id, once.
-    pub fn greet_stranger(&mut self, config: &Config, source: &str, chat: i64, now: Time) -> Result<()> {
-        let sql = "INSERT OR IGNORE INTO strangers SELECT ?1, ?2 WHERE (SELECT count(*) FROM strangers WHERE source = ?1) < ?3";
-        if self.run(sql, (source, chat, MOST_STRANGERS.cast_signed()))? == 0 {
-            return Ok(());
-        }
-        let text = format!(
-            "This chat's id is {chat}. Nothing is forwarded from it unless that is the source's chat_id."
-        );
-        let greeting = Envelope {
-            text: Some(text),
-            agent: Some(chat.to_string()),
-            kind: Some("greeting".into()),
-            ..Envelope::new(now)
-        };
-        self.queue_response(
-            config,
-            &Route { target: Target::Source(source.into()), port: 0 },
-            &greeting,
-            &greeting.to_json(),
-            now,
-        )
     }
 }

@@ -1,5 +1,8 @@
 //! `routes`: jq expressions that are tried on an event in order, until one matches.
 
+mod condition;
+pub mod lint;
+
 use jaq_core::data::JustLut;
 use jaq_core::load::{Arena, File, Loader};
 use jaq_core::{Compiler, Ctx, Vars};
@@ -7,6 +10,7 @@ use jaq_json::Val;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use self::condition::Condition;
 use crate::{Dest, Place, WakeLevel, text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,6 +42,20 @@ fn action<'de, D: Deserializer<'de>>(value: D) -> Result<Action, D::Error> {
     }
 }
 
+/// The kind of event that a forge's name stands for, where the two differ.
+pub fn renamed_kind(name: &str) -> Option<&'static str> {
+    match name {
+        "issues" => Some("issue"),
+        "pull_request_review_comment" => Some("pr_comment"),
+        "pull_request_review"
+        | "pull_request_approved"
+        | "pull_request_rejected"
+        | "pull_request_comment" => Some("review"),
+        _ if name.starts_with("workflow_run") || name.starts_with("action_run_") => Some("ci"),
+        _ => None,
+    }
+}
+
 /// How one rule took to an event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tried {
@@ -47,6 +65,9 @@ pub struct Tried {
     pub error: Option<String>,
 }
 
+/// Why a rule with `=` for `==` fails. To let it match would give it every event.
+const ASSIGNS: &str = "it has = where a comparison needs ==";
+
 /// The rules, compiled as one program so that jq's library is loaded once.
 pub struct Router {
     ids: Vec<String>,
@@ -55,8 +76,12 @@ pub struct Router {
 
 fn compile(rules: &[RouteRule]) -> Result<jaq_core::Filter<JustLut<Val>>, String> {
     // One output for each rule: whether it matched, or its error as a string.
-    let each =
-        |rule: &RouteRule| format!("(try ([first({}\n)] | .[0] | not | not) catch tostring), ", rule.expr);
+    let each = |rule: &RouteRule| {
+        if Condition::parse(&rule.expr).is_some_and(|condition| condition.assigns()) {
+            return format!("\"{ASSIGNS}\", ");
+        }
+        format!("(try ([first({}\n)] | .[0] | not | not) catch tostring), ", rule.expr)
+    };
     let code = rules.iter().map(each).chain(["empty".into()]).collect::<String>();
     let arena = Arena::default();
     let library = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
@@ -85,8 +110,8 @@ impl Router {
                 () if action.to.iter().any(|dest| matches!(dest.place, Place::Source(_))) => {
                     "a route sends to agents, not to a source"
                 }
-                () if jaq_core::load::parse(expr, |parser| parser.term()).is_none() => {
-                    "its expr is not valid jq"
+                () if Condition::parse(expr).is_none() => {
+                    return Err((index, text::syntax_error("its expr is not valid jq", expr)));
                 }
                 () => continue,
             };

@@ -1,17 +1,20 @@
 //! Sources, routes and events, as the owner sees and changes them.
 
-use std::path::Path;
+mod dry_run;
 
 use serde::Serialize;
-use serde_json::Value;
+
 use serde_json::value::RawValue;
-use tailpost_config::{Source, SourceKind};
-use tailpost_mailbox::ingest::{Event, EventState, Stored};
+use tailpost_config::lint::Warning;
+use tailpost_config::{Config, Source, SourceKind, routing};
+use tailpost_mailbox::ingest::{EventState, Stored};
 use tailpost_mailbox::{Code, Result};
 
+pub use self::dry_run::DryRun;
 use super::plan::{Consent, Plan};
 use crate::App;
-use crate::ingest::{Routed, Switchboard};
+pub use crate::ingest::Refused;
+use crate::ingest::Switchboard;
 use crate::wake::check::secret_fault;
 
 #[derive(Serialize)]
@@ -21,6 +24,11 @@ pub struct SourceRow {
     pub url: Option<String>,
     #[serde(flatten)]
     pub source: Source,
+    /// The id that its group has had since it became a supergroup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moved_to: Option<i64>,
+    /// The latest first. Each source with a URL also has those that named no source.
+    pub refusals: Vec<Refused>,
 }
 
 #[derive(Serialize)]
@@ -30,22 +38,26 @@ pub struct EventDetail {
     pub payload: Option<Box<RawValue>>,
 }
 
-#[derive(Serialize)]
-pub struct DryRun {
-    pub event: Event,
-    #[serde(flatten)]
-    pub routed: Routed,
-}
-
 impl App {
     pub fn sources(&self) -> Vec<SourceRow> {
-        let config = self.config();
-        let row = |(name, source): (&String, &Source)| SourceRow {
-            name: name.clone(),
-            url: self.hook_url(name, source),
-            source: source.clone(),
+        let (config, refusals) = (self.config(), self.source_refusals());
+        let row = |(name, source): (&String, &Source)| {
+            let url = self.hook_url(name, source);
+            let is_ours = |it: &&Refused| it.source.as_ref().map_or(url.is_some(), |meant| meant == name);
+            let chat = self.read(|db| db.chat_of(name, source)).ok().flatten();
+            SourceRow {
+                name: name.clone(),
+                source: source.clone(),
+                moved_to: chat.filter(|_| chat != source.chat_id),
+                refusals: refusals.iter().filter(is_ours).cloned().collect(),
+                url,
+            }
         };
         config.sources.iter().map(row).collect()
+    }
+
+    pub(crate) fn ingest_warnings(&self, config: &Config) -> Vec<Warning> {
+        routing::lint::warnings(config, |source| self.read(|db| db.seen_logins(source)).unwrap_or_default())
     }
 
     fn hook_url(&self, name: &str, source: &Source) -> Option<String> {
@@ -54,17 +66,26 @@ impl App {
     }
 
     pub async fn add_source(&self, name: &str, mut source: Source, consent: Consent) -> Result<Plan> {
+        let logins = |typed: &str| source.kind.logins(typed).map_err(|why| Code::Usage.because(why));
+        source.authors =
+            source.authors.iter().map(|typed| logins(typed)).collect::<Result<Vec<_>>>()?.concat();
+        for (typed, agent) in std::mem::take(&mut source.accounts) {
+            source.accounts.extend(logins(&typed)?.into_iter().map(|login| (login, agent.clone())));
+        }
+        if source.is_open_group() {
+            return Err(Code::Usage
+                .because("that chat is a group, so it needs authors: whoever joins it can write there")
+                .hint("add --author USER_ID for each who counts, or --author '*'; a private chat's id is its user's id"));
+        }
         let mut draft = self.draft(consent)?;
         for rule in &mut source.allow {
             *rule = self.pin(rule, &mut draft).await?;
         }
         draft.set(&["sources", name], &source)?;
         draft.notes.extend(source.secrets().filter_map(|secret| secret_fault(secret, self.home.path())));
-        draft.notes.extend(
-            self.hook_url(name, &source).map(|url| {
-                format!("it takes JSON at {url}; `tailscale serve` or `funnel` can give that HTTPS")
-            }),
-        );
+        draft.notes.extend(self.hook_url(name, &source).map(|url| {
+            format!("it takes webhooks at {url}; `tailscale serve` or `funnel` can give that HTTPS")
+        }));
         if source.kind == SourceKind::Telegram && source.chat_id.is_none() {
             draft.notes.push(
                 "write to the bot to be told your chat's id, then add it with --chat-id and --replace".into(),
@@ -125,66 +146,10 @@ impl App {
         let mut board = Switchboard::new(self);
         let trace = board.trace([(&stored.event, payload.as_str())]).await?.remove(0);
         if let Some((_, error)) =
-            self.store_decided(vec![board.decide(stored, &payload, trace, true).await?]).await?.pop()
+            self.store_decided(vec![board.decide(stored, payload, trace, true).await?]).await?.pop()
         {
             return Err(error);
         }
         self.read(|db| db.find_event(id))
-    }
-
-    /// Tries the rules on a stored event, or on a provider's payload in a file. Nothing is sent or fetched.
-    pub async fn test_route(
-        &self,
-        what: &str,
-        source: Option<&str>,
-        event_name: Option<&str>,
-    ) -> Result<DryRun> {
-        let ((event, payload), released) = if Path::new(what).is_file() {
-            (self.event_in_file(what, source, event_name)?, false)
-        } else {
-            let stored = self.read(|db| db.find_event(what))?;
-            ((stored.event, self.read(|db| db.event_payload(stored.seq))?), stored.routing.released)
-        };
-        let mut board = Switchboard::new(self);
-        let trace = board.trace([(&event, payload.as_str())]).await?.remove(0);
-        Ok(DryRun { routed: board.judge(&self.source(&event.source)?, &event, trace, released).await, event })
-    }
-
-    fn event_in_file(
-        &self,
-        path: &str,
-        source: Option<&str>,
-        event_name: Option<&str>,
-    ) -> Result<(Event, String)> {
-        let payload: Value =
-            serde_json::from_str(fs_err::read_to_string(path)?.trim_start_matches('\u{feff}'))
-                .map_err(|error| Code::Usage.because(format!("{path} is not JSON: {error}")))?;
-        let config = self.config();
-        // What `events show --json` prints is an event already.
-        if payload["source"].as_str().is_some_and(|name| config.sources.contains_key(name))
-            && payload.get("payload").is_some()
-        {
-            let mut event: Event = serde_json::from_value(payload.clone())
-                .map_err(|error| Code::Usage.because(format!("{path}: {error}")))?;
-            // Rules never see what became of it.
-            let fate = ["payload", "id", "received_at", "state", "route", "reason", "messages", "released"];
-            event.facts.retain(|key, _| !fate.contains(&key.as_str()));
-            return Ok((event, payload["payload"].to_string()));
-        }
-        let only = config.sources.keys().next().filter(|_| config.sources.len() == 1).map(String::as_str);
-        let name =
-            source.or(only).ok_or_else(|| Code::Usage.because("say whose payload it is with --source"))?;
-        let kind = self.source(name)?.kind;
-        // A forge names the event in a header, which a file has lost.
-        let shapes = [
-            ("workflow_run", "workflow_run"),
-            ("review", "pull_request_review"),
-            ("comment", "issue_comment"),
-            ("pull_request", "pull_request"),
-            ("issue", "issues"),
-        ];
-        let guessed = shapes.into_iter().find(|(key, _)| !payload[key].is_null()).map(|(_, name)| name);
-        let event = Event::of(name, kind, event_name.or(guessed).unwrap_or_default(), &payload);
-        Ok((event, if kind == SourceKind::Generic { &payload["payload"] } else { &payload }.to_string()))
     }
 }
