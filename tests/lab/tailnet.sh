@@ -10,12 +10,14 @@
 #   TAILPOST    the binary under test
 #   LAB         a temporary directory, with every process's output in logs/
 #   LAB_SUFFIX  the tailnet's MagicDNS suffix
+#   LAB_CONTROL set it to "headscale" first, for the control server of headscale.sh
 set -Eeuo pipefail
 
 _repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 _bin=$_repo/target/lab
 _subnet=10.77.0
 _control_addr=$_subnet.1:9911
+_control_url=http://$_control_addr
 _patience=30
 export TAILPOST=${TAILPOST:-$_repo/target/release/tailpost}
 LAB_SUFFIX=lab.example
@@ -61,7 +63,7 @@ wait_until() {
 # node_add NAME [--userspace] [--hostname H] [--round-trip 50ms] [options of node_set]
 # --hostname is only what the machine says of itself; its MagicDNS name is NAME.
 node_add() {
-  local name=$1 hostname=$1 tun=tailscale0 round_trip='' settings=() json
+  local name=$1 hostname=$1 tun=tailscale0 round_trip='' settings=() key
   shift
   [[ $name =~ ^[a-z0-9-]+$ ]] || fail "bad node name '$name'"
   while (($#)); do
@@ -72,9 +74,7 @@ node_add() {
       *) settings+=("$1" "${2?$1 needs a value}") && shift 2 ;;
     esac
   done
-  json=$(_settings "$name" "${settings[@]}")
-  _command add --arg hostname "$hostname" --arg socket "$(node_socket "$name")" \
-    "$json"' + {$hostname, $socket}'
+  key=$(_register "$name" "$hostname" "$(_settings "$name" "${settings[@]}")")
 
   local dir=$LAB/nodes/$name
   # The name of a removed node may be used again, on the same machine.
@@ -82,8 +82,8 @@ node_add() {
   mkdir -p "$dir/state" "$dir/etc"
   : >"$dir/etc/resolv.conf"
   echo "$tun" >"$dir/tun"
-  jq -n --arg url "http://$_control_addr" --arg hostname "$hostname" '{
-    Version: "alpha0", Locked: false, ServerURL: $url, AuthKey: "any",
+  jq -n --arg url "$_control_url" --arg key "$key" --arg hostname "$hostname" '{
+    Version: "alpha0", Locked: false, ServerURL: $url, AuthKey: $key,
     Hostname: $hostname, acceptDNS: false, NetfilterMode: "off"}' >"$dir/config.json"
   node_start "$name"
 }
@@ -108,7 +108,7 @@ node_start() {
   # its own /etc and /run, and no PATH on which to find resolvconf.
   spawn "$1" "tailscaled-$1" unshare --mount --propagation private sh -ec \
     'mount --bind "$0" /etc; mount -t tmpfs tmpfs /run; exec env -i "$@"' "$dir/etc" \
-    PATH=/nonexistent TS_LOGS_DIR="$dir/state" TS_DISABLE_PORTMAPPER=1 \
+    PATH=/nonexistent TS_LOGS_DIR="$dir/state" TS_DISABLE_PORTMAPPER=1 SSL_CERT_FILE="$LAB/cert.pem" \
     "$_bin/tailscaled" --tun="$(<"$dir/tun")" --port=41641 --no-logs-no-support \
     --statedir="$dir/state" --socket="$(node_socket "$1")" --config="$dir/config.json"
   wait_until "$_patience" prints true _node_field "$1" online
@@ -222,6 +222,18 @@ _control() {
 # _command NAME JQ_ARGUMENT...: sends the JSON that jq makes of the arguments.
 _command() { jq -n "${@:2}" | _control "$1" --data-binary @-; }
 
+# _register NAME HOSTNAME SETTINGS: makes way for a node, and prints its auth key.
+_register() {
+  _command add --arg hostname "$2" --arg socket "$(node_socket "$1")" "$3"' + {$hostname, $socket}' >/dev/null
+  echo any
+}
+
+_start_control() {
+  spawn _hub control env -i "$_bin/control" \
+    -listen "$_control_addr" -socket "$LAB/control.sock" -suffix "$LAB_SUFFIX"
+  _settle
+}
+
 _node_field() { _control "nodes/$1" | jq -r ".$2"; }
 _settle() { wait_until "$_patience" _control settled; }
 
@@ -333,9 +345,9 @@ _bring_up() {
   _add_namespace _hub
   in_node _hub ip link add br0 up type bridge
   in_node _hub ip addr add "$_subnet.1/24" dev br0
-  spawn _hub control env -i "$_bin/control" \
-    -listen "$_control_addr" -socket "$LAB/control.sock" -suffix "$LAB_SUFFIX"
-  _settle
+  _start_control
 }
 
+# shellcheck source-path=SCRIPTDIR
+[[ ${LAB_CONTROL:-} != headscale ]] || source "$_repo/tests/lab/headscale.sh"
 _bring_up

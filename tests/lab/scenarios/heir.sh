@@ -34,7 +34,7 @@ expect "old heir" texts server
 step "the old node's mail, and a reply to it, stay where they are"
 for node in server desk; do
   tp "$node" outbox flush >/dev/null || true
-  wait_until 20 prints "queued false the node is no longer on the tailnet" \
+  wait_until 20 prints "queued false the node is no longer on the tailnet, or the tailnet's policy hides it" \
     outbox_row "$node" "${waiting[$node]}" '"\(.state) \(.maybe_delivered) \(.error)"'
 done
 says "queued*no longer on the tailnet" tp server reply "$first" private
