@@ -1,7 +1,7 @@
 //! Rules held against the nodes that are known, to catch those that can do nothing.
 
 use crate::lint::Warning;
-use crate::{Config, Miss, Principal, Rule, Term, WakeLevel, access, text};
+use crate::{Config, Miss, NodeId, Principal, Rule, Term, WakeLevel, access, text};
 
 /// Looking for the nearest name takes time, and nobody reads more.
 const MOST_NAMED: usize = 50;
@@ -19,8 +19,11 @@ pub enum Standing {
     Present,
     /// It has left, or the tailnet's policy hides it. Ephemeral nodes come and go.
     Absent,
-    /// Its id has passed to the node of this name.
-    Replaced(String),
+    /// Its id has passed to this node.
+    Replaced {
+        name: String,
+        id: NodeId,
+    },
 }
 
 /// Why a rule matches nobody.
@@ -34,15 +37,15 @@ pub struct Unmatched {
 /// Tries a rule on every known node. `denies` is whether it is a `deny` rule.
 pub fn unmatched(rule: &Rule, denies: bool, known: &[Known]) -> Option<Unmatched> {
     let terms: Vec<&Term> = rule.terms().iter().filter(|term| !matches!(term, Term::Cap(_))).collect();
-    let nodes = || known.iter().filter(|node| !matches!(node.standing, Standing::Replaced(_)));
+    let nodes = || known.iter().filter(|node| !matches!(node.standing, Standing::Replaced { .. }));
     let miss_for = |node: &Known| terms.iter().find_map(|term| term.check(&node.peer, denies).err());
     if known.is_empty() || nodes().any(|node| miss_for(node).is_none()) {
         return None;
     }
     for node in known.iter().filter(|node| terms.contains(&&Term::Node(node.peer.id.clone()))) {
-        if let Standing::Replaced(successor) = &node.standing {
-            let why = format!("it was for {}, and that id now belongs to {successor}", node.peer.name());
-            return Some(Unmatched { why, near: None });
+        if let Standing::Replaced { name, id } = &node.standing {
+            let why = format!("it was for {}, and that id now belongs to {name}", node.peer.name());
+            return Some(Unmatched { why, near: Some(Rule::for_node(id)) });
         }
     }
     let is_unheard_of = |term: &Term| nodes().all(|node| term.check(&node.peer, true).is_err());
@@ -115,6 +118,11 @@ pub fn warnings(config: &Config, known: &[Known]) -> Vec<Warning> {
         }
         let Some(Unmatched { why, near }) = unmatched(rule, list == "deny", known) else { continue };
         let fix = match near {
+            // Whoever has got a node's id was not meant by an older rule.
+            Some(_) if rule.terms().iter().any(|term| matches!(term, Term::Node(_))) => {
+                "write it again for the machine that you mean; `tailpost policy explain NAME` shows its id"
+                    .into()
+            }
             Some(near) => format!("did you mean \"{near}\"?"),
             None => "`tailpost peers` lists the machines, but the tailnet's policy may hide some".into(),
         };

@@ -74,6 +74,7 @@ fn a_node_that_gets_anothers_id_gets_none_of_its_mail_files_or_requests() {
     }
 
     laptop.serve();
+    assert_eq!(laptop.json("whoami")["stable_name"], "node:33");
     assert_eq!(server.json(&format!("outbox retry {waiting} --to laptop"))["state"], "delivered");
     assert_has(laptop.ok(&format!("fetch {waiting}")), "private.txt");
     assert_eq!(server.finding("node_replaced"), None);
@@ -93,6 +94,7 @@ fn neither_a_right_nor_a_denial_passes_with_an_id() {
     assert_has(&found, "\"node:33\" in deny matches nobody: it was for pest");
     assert_has(&found, "it was for laptop.example.ts.net, and that id now belongs to stranger");
 
+    server.error("policy set --deny node:32 --apply", "unknown_peer");
     server.ok("policy set --deny stranger --apply");
     assert_eq!([wake(&stranger), wake(&laptop)], [Value::Null, json!("batch")]);
 }

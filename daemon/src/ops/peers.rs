@@ -68,7 +68,8 @@ impl App {
     pub async fn whoami(&self) -> Result<WhoAmI> {
         let (me, config) = (self.me().await?, self.config());
         Ok(WhoAmI {
-            machine: me.node.into(),
+            // Other machines know nothing of a mark that this one has given itself.
+            machine: Node { id: me.node.id.unmarked(), ..me.node }.into(),
             tailnet: me.tailnet,
             userspace: me.userspace,
             port: config.port.get(),

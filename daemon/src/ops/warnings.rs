@@ -30,15 +30,17 @@ impl App {
         let (holders, present) = self.read(|db| Ok((db.all_holders()?, db.all_peers::<Node>()?)))?;
         let present: HashMap<NodeId, Node> =
             present.into_iter().map(|node| (node.id.clone(), node)).collect();
-        let mut latest: HashMap<NodeId, String> = HashMap::new();
+        let mut latest: HashMap<NodeId, Standing> = HashMap::new();
         let mut known = Vec::new();
         for holder in holders {
             let standing = match latest.get(&holder.id.unmarked()) {
-                Some(successor) => Standing::Replaced(successor.clone()),
+                Some(replaced) => replaced.clone(),
                 None if present.contains_key(&holder.id) => Standing::Present,
                 None => Standing::Absent,
             };
-            latest.entry(holder.id.unmarked()).or_insert_with(|| holder.name());
+            latest
+                .entry(holder.id.unmarked())
+                .or_insert_with(|| Standing::Replaced { name: holder.name(), id: holder.id.clone() });
             let Holder { id, dns_name, user, tags, .. } = holder;
             let ip = present.get(&id).and_then(|node| node.ips.first().copied());
             let (ip, membership) =
