@@ -29,7 +29,7 @@ pub struct Agent {
     /// The agent on this machine that gets a notice of each failure and hold.
     #[serde(deserialize_with = "local_agent")]
     pub escalate_to: Option<AgentName>,
-    /// If false, its MCP server sends nothing, no command answers its mail, and a tracked request is answered `blocked` without a wake.
+    /// If false, nothing is sent in its name or from its runs, no command answers its mail, and a tracked request is answered `blocked` without a wake.
     pub allow_replies: bool,
     /// Folders that its MCP server may attach files from, besides its working directory.
     pub file_roots: Vec<UserPath>,

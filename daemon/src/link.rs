@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::{Request, Response, header, request};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
 use hyper_util::rt::TokioIo;
@@ -25,7 +25,8 @@ pub(crate) const CONNECT: Duration = Duration::from_secs(10);
 pub(crate) const ANSWER: Duration = Duration::from_secs(20);
 /// The slowest link that still counts as working, in bytes a second.
 pub(crate) const SLOWEST: usize = 16 << 10;
-const LARGEST_ANSWER: usize = 2 << 20;
+/// How much an answer may be larger than `max_msg_bytes`.
+const ANSWER_ROOM: usize = 2 << 20;
 
 /// On each request: the port of the caller's own daemon, so that a reply finds the home that wrote.
 pub(crate) const PORT_HEADER: &str = "tailpost-port";
@@ -51,6 +52,8 @@ pub(crate) enum Failure {
     Silent(u16),
     #[error("nothing listens on port {0} there; is `tailpost serve` running?")]
     NotListening(u16),
+    #[error("its answer is larger than {0} bytes, which max_msg_bytes allows")]
+    TooLarge(usize),
     #[error("the connection failed: {0}")]
     Broken(String),
 }
@@ -200,7 +203,10 @@ impl Link {
         self.ready().await?;
         let exchange = async {
             let (head, body) = self.start(request, body).await?.into_parts();
-            let body = Limited::new(body, LARGEST_ANSWER).collect().await.map_err(|error| broken(&*error))?;
+            let largest = self.app.config().max_msg_bytes.saturating_add(ANSWER_ROOM);
+            let body = Limited::new(body, largest).collect().await.map_err(|error| {
+                if error.is::<LengthLimitError>() { Failure::TooLarge(largest) } else { broken(&*error) }
+            })?;
             Ok(Answer {
                 status: head.status.as_u16(),
                 retry_after: retry_after(&head.headers),

@@ -4,20 +4,21 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use axum::http::Request;
+use axum::http::{Request, request};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tailpost_config::Time;
 use tailpost_mailbox::intake::Arrival;
 use tailpost_mailbox::outbox::{Entry, LineId, Route, Target, backoff};
 use tailpost_mailbox::request::Direction;
-use tailpost_mailbox::{Code, MessageId, Result};
+use tailpost_mailbox::{Code, Error, MessageId, Origin, Result};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::App;
 use crate::courier::News;
-use crate::link::{ANSWER, Link};
+use crate::link::{ANSWER, Failure, Link};
 use crate::serve::{joined, sleep_until};
 
 const HOLD: Duration = Duration::from_secs(25);
@@ -46,7 +47,26 @@ struct Status {
 
 #[derive(Deserialize)]
 struct Latest {
+    #[serde(default)]
+    outcome_known: bool,
     response: Option<Box<RawValue>>,
+}
+
+fn is_tailpost(entry: &Entry) -> bool {
+    entry.envelope.to.starts_with("node:")
+}
+
+/// Only a tailpost peer is given the query.
+fn ask_about(entry: &Entry, query: &str) -> request::Builder {
+    let query = if is_tailpost(entry) { format!("?{query}") } else { String::new() };
+    Request::get(format!("/requests/{}{query}", entry.id()))
+}
+
+/// Says something about a request to a tailpost peer. Nothing here depends on its being heard.
+async fn tell(link: &mut Link, entry: &Entry, query: &str) {
+    if is_tailpost(entry) {
+        let _ = link.call(ask_about(entry, query), Body::empty(), Duration::from_secs(2)).await;
+    }
 }
 
 impl App {
@@ -59,48 +79,62 @@ impl App {
     /// Asks once what became of a request. A tailpost peer holds the answer up to `hold` for news.
     pub(crate) async fn poll(&self, link: &mut Link, entry: &Entry, hold: Duration) -> Result<Polled> {
         let id = entry.id().clone();
-        let progress = || {
-            Ok::<_, tailpost_mailbox::Error>(
-                self.read(|db| db.find_request(entry.id().as_str(), Some(Direction::Outgoing)))?.progress,
-            )
-        };
-        let before = progress()?;
-        if before.state.is_final() {
+        let stored = || self.read(|db| db.find_request(entry.id().as_str(), Some(Direction::Outgoing)));
+        let before = stored()?;
+        if before.progress.state.is_final() {
             return Ok(Polled::Over);
         }
-        let is_tailpost = entry.envelope.to.starts_with("node:");
-        let ask = |after: i64, hold: Duration| {
-            let query =
-                if is_tailpost { format!("?after={after}&wait={}", hold.as_secs()) } else { String::new() };
-            Request::get(format!("/requests/{}{query}", entry.id()))
+        let query = format!("after={}&wait={}", before.progress.seq, hold.as_secs());
+        let answer = match link.call(ask_about(entry, &query), Body::empty(), hold + ANSWER).await {
+            Ok(answer) => answer,
+            Err(failure @ Failure::TooLarge(_)) => {
+                let error = Code::TooLarge.because(failure);
+                return self.refuse_result(link, entry, &error).await.and(Err(error));
+            }
+            Err(failure) => return Err(Code::Unreachable.because(failure)),
         };
-        let answer = link.call(ask(before.seq, hold), Body::empty(), hold + ANSWER).await;
-        let answer = answer.map_err(|failure| Code::Unreachable.because(failure))?;
         if answer.status == 404 && entry.state != tailpost_mailbox::outbox::Delivery::Queued {
             self.write(move |tx| tx.stop_polling(&id)).await?;
             return Err(Code::NotFound.because("the peer does not know this request"));
         }
         let status = answer.json::<Status>().filter(|_| answer.status == 200);
-        let Some(response) =
-            status.ok_or_else(|| Code::Refused.because(answer.complaint()))?.request.response
-        else {
-            return Ok(Polled::Nothing);
-        };
-        let mut arrival = Arrival::polled(link.origin().await?, response.get(), &self.config(), Time::now())?;
-        arrival.reply_port = Some(link.port());
-        let accepted = self.change(move |tx, config, now| tx.accept(config, &arrival, now)).await;
-        accepted
-            .inspect_err(|error| tracing::warn!(request = %entry.id(), %error, "a response was refused"))?;
-        let after = progress()?;
-        if after.state.is_final() && is_tailpost && !entry.envelope.is_pull() {
-            // Asking past the result tells the peer that it can stop trying to push it.
-            let _ = link.call(ask(after.seq, Duration::ZERO), Body::empty(), Duration::from_secs(2)).await;
+        let latest = status.ok_or_else(|| Code::Refused.because(answer.complaint()))?.request;
+        let Some(response) = latest.response else { return Ok(Polled::Nothing) };
+        let origin = link.origin().await?;
+        if let Err(error) = self.take_polled(origin, link.port(), response.get()).await {
+            if !before.stands_refused() {
+                tracing::warn!(request = %id, %error, "a response was refused");
+            }
+            // A fault of the store is no verdict on the result, and may name paths.
+            if latest.outcome_known && error.is_isolated() && error.code != Code::Storage {
+                self.refuse_result(link, entry, &error).await?;
+            }
+            return Err(error);
+        }
+        let after = stored()?.progress;
+        if after.state.is_final() && (!entry.envelope.is_pull() || before.stands_refused()) {
+            // Asking past the result tells the peer that it has arrived, and need not be pushed.
+            tell(link, entry, &format!("after={}&wait=0", after.seq)).await;
         }
         Ok(match () {
             () if after.state.is_final() => Polled::Over,
-            () if after.seq > before.seq => Polled::News,
+            () if after.seq > before.progress.seq => Polled::News,
             () => Polled::Nothing,
         })
+    }
+
+    async fn take_polled(&self, origin: Origin, port: u16, response: &str) -> Result<()> {
+        let mut arrival = Arrival::polled(origin, response, &self.config(), Time::now())?;
+        arrival.reply_port = Some(port);
+        self.change(move |tx, config, now| tx.accept(config, &arrival, now)).await.map(drop)
+    }
+
+    /// Tells the peer why its result was not taken, and records that here.
+    async fn refuse_result(&self, link: &mut Link, entry: &Entry, why: &Error) -> Result<()> {
+        let (id, reason) = (entry.id().clone(), why.to_string());
+        // First, because whoever waits here stops as soon as the refusal is stored.
+        tell(link, entry, &format!("refused={}", utf8_percent_encode(&reason, NON_ALPHANUMERIC))).await;
+        self.change(move |tx, config, now| tx.refuse_result(config, &id, &reason, now)).await
     }
 
     /// Asks about an overdue request. Its timeout is stored if there is no result, or no more use in trying.
@@ -261,7 +295,10 @@ async fn work(app: &App, route: &Route, line: LineId, job: &Job) -> Result<()> {
     match job {
         Job::Follow(id) => {
             let entry = app.read(|db| db.find_entry(id.as_str()))?;
-            sleep(if entry.envelope.is_pull() { Duration::ZERO } else { PUSH_GRACE }).await;
+            let request = app.read(|db| db.request(id, Direction::Outgoing))?;
+            if !entry.envelope.is_pull() && !request.is_some_and(|request| request.has_been_pushed_to()) {
+                sleep(PUSH_GRACE).await;
+            }
             let wanted = || {
                 Ok(app
                     .read(|db| db.request(id, Direction::Outgoing))?

@@ -73,6 +73,8 @@ pub struct Message {
     pub wake_rule: Option<String>,
     pub wake_delivery: Option<Wake>,
     pub acked_at: Option<Time>,
+    /// For a tracked request: when it is overdue on this machine.
+    pub deadline: Option<Time>,
     /// It has files, and all of them are here and verified.
     pub files_fetched: bool,
     /// `None` until it is claimed or has an outcome.
@@ -93,7 +95,8 @@ const SELECT: &str =
         l.state, l.wake, m.wake_reason, m.wake_rule, m.acked_at, w.state, w.adapter, w.attempts, w.at, w.error, w.receipt,
         d.fetched, k.record, k.token, k.due_at,
         m.id, m.reply_port, d.lapsed, o.sender, octet_length(m.envelope), d.charged, m.unheeded,
-        (SELECT why FROM set_aside WHERE id = m.id AND kind = 'message')
+        (SELECT why FROM set_aside WHERE id = m.id AND kind = 'message'),
+        (SELECT deadline FROM requests WHERE id = m.id AND direction = 'incoming')
     FROM messages m CROSS JOIN lanes l ON l.id = m.lane LEFT JOIN origins o ON o.id = m.origin
     LEFT JOIN wakes w ON w.seq = m.seq LEFT JOIN downloads d ON d.seq = m.seq
     LEFT JOIN work k ON k.seq = m.seq";
@@ -117,6 +120,7 @@ impl Message {
             wake: Decision { requested: envelope.wake.unwrap_or_default(), effective: row.parse(8)?, reason },
             wake_rule: faults.or_none(row.get(10)).flatten(),
             acked_at: row.maybe_time(11)?,
+            deadline: row.maybe_time(30)?.or(envelope.deadline()).filter(|_| envelope.request.is_some()),
             wake_delivery: faults.or_none(Wake::read(row, 12)).flatten(),
             files_fetched: row.count(18)? > 0,
             work: faults
@@ -152,9 +156,18 @@ impl Message {
 
     /// Whether files are missing that their sender no longer offers.
     pub fn files_lapsed(&self, now: Time) -> bool {
-        let has_expired =
-            |file: &Offered| file.expires.as_ref().and_then(|at| at.parse().ok()).is_some_and(|at| now > at);
+        let has_expired = |file: &Offered| self.end_of_offer(file).is_some_and(|at| now > at);
         !self.files_fetched && (self.files_withdrawn || self.envelope.offered().iter().any(has_expired))
+    }
+
+    /// An offer lasts from its delivery. A response's `expires` is by its sender's clock, and so is one that
+    /// had passed on arrival, so of those only the length counts.
+    fn end_of_offer(&self, file: &Offered) -> Option<Time> {
+        let written: Time = file.expires.as_ref()?.parse().ok()?;
+        if self.envelope.response.is_some() || written <= self.received_at {
+            return Some(self.received_at + written.since(self.envelope.ts));
+        }
+        Some(written)
     }
 
     pub fn id(&self) -> &MessageId {
@@ -173,7 +186,16 @@ impl Message {
 
     /// Whether it is a request whose deadline has passed.
     pub fn is_past_deadline(&self, now: Time) -> bool {
-        self.envelope.deadline().is_some_and(|deadline| now >= deadline)
+        self.deadline.is_some_and(|deadline| now >= deadline)
+    }
+
+    /// Whether its deadline keeps it from being handed out.
+    pub fn is_out_of_time(&self, now: Time) -> bool {
+        self.is_past_deadline(now) && !self.outlasts_deadline()
+    }
+
+    pub(crate) fn outlasts_deadline(&self) -> bool {
+        self.work.as_ref().is_some_and(|work| work.outlasts_deadline)
     }
 
     /// The agent's name in the store, which is empty for nobody.
@@ -182,8 +204,11 @@ impl Message {
     }
 
     pub fn wake_report(&self) -> WakeReport {
-        let no_adapter = self.wake.effective == WakeLevel::Now && self.wake_delivery.is_none();
-        WakeReport { effective: self.wake.effective, reason: self.wake.reason.clone(), no_adapter }
+        WakeReport {
+            no_adapter: self.wake.effective == WakeLevel::Now && self.wake_delivery.is_none(),
+            unknown_agent: self.to.status == AgentStatus::Unknown,
+            ..self.wake.clone().into()
+        }
     }
 }
 

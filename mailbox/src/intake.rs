@@ -1,17 +1,17 @@
 //! The one way in: admit, deduplicate, decide the wake, store.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use rusqlite::params;
-use serde::{Deserialize, Serialize};
-use tailpost_config::wake::{Decision, PeerCap, Recipient};
+
+use tailpost_config::wake::{AgentStatus, Decision, PeerCap, Recipient};
 use tailpost_config::{AgentName, Config, Time, WakeLevel, access};
 
 use crate::account::{Charge, file_cost, signed};
 use crate::envelope::same_value;
 use crate::inbox::State;
-use crate::wakes::rate_key;
+pub use crate::wakes::WakeReport;
+use crate::wakes::{nearest_agent, rate_key};
 use crate::{Code, Envelope, Error, MessageId, Origin, Result, Tx};
 
 /// How a message came in.
@@ -31,6 +31,8 @@ pub struct Arrival {
     pub(crate) envelope: Envelope,
     pub(crate) json: String,
     pub(crate) to: Recipient,
+    /// If its agent does not exist, the one that was likely meant.
+    pub(crate) nearest_agent: Option<AgentName>,
     wake: Decision,
     rule: Option<String>,
     pub(crate) door: Door,
@@ -38,16 +40,6 @@ pub struct Arrival {
     pub reply_port: Option<u16>,
     /// Its sender says that it has never sent it before.
     pub is_first_try: bool,
-}
-
-/// What a sender is told about waking.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WakeReport {
-    pub effective: WakeLevel,
-    pub reason: Cow<'static, str>,
-    /// The level is `now`, but the agent has nothing to wake it with.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub no_adapter: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,10 +131,9 @@ impl Arrival {
         if envelope.request.is_some() && !config.agent(to.agent.as_ref()).allow_replies {
             wake.lower(WakeLevel::Batch, || "the agent does not answer requests".into());
         }
-        if envelope.deadline().is_some_and(|deadline| now >= deadline) {
-            wake.lower(WakeLevel::Batch, || "the request is overdue".into());
-        }
+        let unknown = to.agent.as_ref().filter(|_| to.status == AgentStatus::Unknown);
         Self {
+            nearest_agent: unknown.and_then(|name| nearest_agent(name, config.agent_names())),
             origin: origin.clone(),
             envelope,
             json,
@@ -162,6 +153,14 @@ impl Arrival {
     pub(crate) fn agent(&self) -> &str {
         self.to.agent.as_ref().map_or("", AgentName::as_str)
     }
+
+    /// Adds to a report what the sender must know of its agent.
+    fn report(&self, wake: WakeReport) -> WakeReport {
+        match self.to.agent.as_ref().filter(|_| self.to.status == AgentStatus::Unknown) {
+            Some(agent) => wake.for_unknown(agent, self.nearest_agent.clone()),
+            None => wake,
+        }
+    }
 }
 
 impl Tx<'_> {
@@ -174,7 +173,11 @@ impl Tx<'_> {
             return self.repeat_of(arrival)?.ok_or(refusal);
         }
         let mut wake = arrival.wake.clone();
-        let agent = arrival.to.agent.as_ref();
+        let (agent, deadline) = (arrival.to.agent.as_ref(), arrival.deadline(now));
+        let mut is_claimable = deadline.is_none_or(|deadline| now < deadline);
+        if !is_claimable {
+            wake.lower(WakeLevel::Batch, || "the request is overdue".into());
+        }
         if wake.effective == WakeLevel::Now {
             let per_hour = config.wake_rate_for(arrival.origin.sender.source(), agent);
             if self
@@ -207,6 +210,7 @@ impl Tx<'_> {
             && arrival.origin.sender.peer().is_some()
             && self.may_have_had(arrival.envelope.ts)?;
         if may_be_repeat {
+            is_claimable = false;
             self.hold_arrival(seq, now)?;
             wake.lower(WakeLevel::Batch, || {
                 "the receiver's store was restored, so this is held as a possible repeat".into()
@@ -215,15 +219,20 @@ impl Tx<'_> {
         if arrival.envelope.is_pull() {
             self.unstage(arrival.id())?;
         }
-        if let Some(deadline) = arrival.envelope.deadline()
+        if let Some(deadline) = deadline
             && let Some(refusal) = self.open_incoming(config, arrival, deadline, may_be_repeat, now)?
         {
+            is_claimable = false;
             self.leave_unheeded(seq)?;
             self.respond(config, &self.message_at(seq)?, None, &refusal, now)?;
         }
-        let no_adapter = wake.effective == WakeLevel::Now && adapter.is_none();
-        let wake = WakeReport { effective: wake.effective, reason: wake.reason, no_adapter };
-        Ok(Accepted { id: arrival.envelope.id.clone(), duplicate: false, wake: Some(wake) })
+        let wake = WakeReport {
+            no_adapter: wake.effective == WakeLevel::Now && adapter.is_none(),
+            worker: is_claimable && self.worker_takes(config, arrival, wake.effective)?,
+
+            ..wake.into()
+        };
+        Ok(Accepted { id: arrival.envelope.id.clone(), duplicate: false, wake: Some(arrival.report(wake)) })
     }
 
     /// Puts a few words of tailpost's own about the message `about` in an agent's inbox. They may wake it.
@@ -342,8 +351,8 @@ impl Tx<'_> {
         if first.charge.sender != arrival.origin.key || !is_same {
             return Err(conflict());
         }
-        let wake =
-            (first.envelope.response.is_none() && first.state != State::Pruned).then(|| first.wake_report());
+        let wake = (first.envelope.response.is_none() && first.state != State::Pruned)
+            .then(|| arrival.report(first.wake_report()));
         Ok(Some(Accepted { wake, id: first.envelope.id, duplicate: true }))
     }
 }

@@ -162,7 +162,7 @@ fn a_file_that_cannot_be_sent_leaves_nothing_behind() {
     solo.configure(&json!({"max_fetch_bytes": 4}));
     write(&world, &[("folder/small", b"123"), ("empty", b"")]);
     solo.error("send localhost here --file folder/small --file missing", "bad_file");
-    solo.error("send localhost here --file folder", "bad_file");
+    solo.error("send localhost here --file /dev/null", "bad_file");
     solo.error("send localhost here --file folder/small --file folder/small", "too_large");
     solo.error(&format!("send localhost here{}", " --file empty".repeat(101)), "too_large");
     solo.error("send localhost here --file empty --ttl-hours=-1", "usage");

@@ -52,7 +52,7 @@ fn a_wait_follows_its_own_message_to_each_stage() {
 }
 
 #[test]
-fn invoke_exit_is_the_end_of_the_run_and_not_its_outcome() {
+fn invoke_exit_waits_for_the_end_of_the_run_as_well_as_its_outcome() {
     let solo = office(&json!({}));
     let line = "send @a job --key k --wait";
     let id = solo.id("send @a job --key k");

@@ -7,6 +7,7 @@
 mod support;
 
 mod campaign;
+mod clocks;
 mod crowd;
 mod disks;
 mod syncs;

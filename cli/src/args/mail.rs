@@ -38,7 +38,7 @@ pub struct Message {
     /// A label for the receiver's programs. With `send`, `request` makes it a tracked request [default: text]
     #[arg(long)]
     pub kind: Option<String>,
-    /// The agent that sends it [default: self_agent, else on this machine operator]
+    /// The agent that sends it [default: inside a run its agent, else self_agent, else on this machine operator]
     #[arg(long = "as", visible_alias = "from", value_name = "AGENT", value_parser = super::agent_name)]
     pub from_agent: Option<AgentName>,
     /// The agent that it is for
@@ -65,7 +65,7 @@ pub struct Message {
 
 #[derive(Args)]
 pub struct Files {
-    /// Attach a file, as it is now (repeats)
+    /// Attach a file as it is now, or a folder as one tar archive (repeats)
     #[arg(long = "file", value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// How long the files stay on offer once delivered [default: until the addressee has them]
@@ -87,7 +87,7 @@ pub struct Send {
     /// Send it to the one agent that has this role
     #[arg(long, conflicts_with = "agent")]
     pub role: Option<String>,
-    /// Follow the message until its run has ended. For a peer this makes it a tracked request
+    /// Follow the message until its work has ended, and exit 0 only if that succeeded. For a peer this makes it a tracked request
     #[arg(long)]
     pub wait: bool,
     /// Stop waiting at delivered, injected (claimed) or invoke-exit, whichever named comes first (repeats)

@@ -142,7 +142,7 @@ pub struct Resolve {
     /// The result, or why it failed
     #[arg(allow_hyphen_values = true, value_parser = message_text)]
     pub text: Option<String>,
-    /// Make it ready again
+    /// Make it ready again. An overdue request is then done late
     #[arg(long, group = "decision")]
     pub requeue: bool,
     /// Record that it was done

@@ -145,7 +145,7 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
         ext.links.iter().for_each(|link| out.field("link", link));
         ext.payload.iter().for_each(|payload| out.field("payload", preview(payload.get(), 8 * COLUMNS)));
     }
-    envelope.deadline().into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
+    message.deadline.into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
     let whereabouts = match (row.files_fetched, row.files_lapsed) {
         (true, _) => "here",
         (false, true) => "not fetched, and the offer has lapsed",

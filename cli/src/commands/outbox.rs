@@ -46,6 +46,7 @@ pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
 fn list_row(out: &mut Printer, row: &OutboxRow) {
     say!(out, "{}  {:<9}  {}", row.id, row.state, row.to);
     say!(out, "    {}", preview(&row.text_preview, COLUMNS - 4));
+    row.stranded().iter().for_each(|stranded| say!(out, "    {stranded}"));
     if row.files_lapsed {
         say!(out, "    the offer of its files has lapsed, with no sign that they were fetched");
     }

@@ -7,8 +7,7 @@ use tailpost_mailbox::envelope::Transport;
 use tailpost_mailbox::request::{Direction, RequestState, Responded, View};
 use tailpost_mailbox::{Code, Result};
 
-use super::input::read_text;
-use super::send::{self, waking};
+use super::send::{self, read_content, waking};
 use crate::args::request::Request;
 use crate::print::{Printer, local, note, say};
 
@@ -21,13 +20,11 @@ pub async fn run(app: &App, args: Request, out: &mut Printer) -> Result<()> {
             return send::send(app, *args, out).await;
         }
         Request::Respond(args) => {
-            let (text, files) = (read_text(app, &args.text)?, args.files);
+            let (text, files) = (read_content(app, &args.text)?, args.files);
             let response = Response {
-                state: args.state,
-                text,
-                links: Vec::new(),
                 files: files.files,
                 ttl_hours: files.ttl_hours,
+                ..Response::new(args.state, text)
             };
             return responded(
                 app,
@@ -104,7 +101,8 @@ fn other_end(view: &View) -> String {
 
 fn list_row(out: &mut Printer, view: &View) {
     let state = if view.never_ran { "never ran".into() } else { view.state.to_string() };
-    say!(out, "{}  {state:<9}  {}", view.id, other_end(view));
+    let refused = if view.refused_for().is_some() { " (the asker refused its result)" } else { "" };
+    say!(out, "{}  {state:<9}  {}{refused}", view.id, other_end(view));
 }
 
 fn status(out: &mut Printer, status: &Status) {
@@ -112,6 +110,7 @@ fn status(out: &mut Printer, status: &Status) {
     out.field("request", format_args!("{}, {} by {}", view.id, other_end(view), view.transport));
     let meaning = match view.state {
         _ if view.never_ran => ": it never ran, because it never arrived",
+        _ if view.refused_for().is_some() => ", but the asker does not have the result",
         RequestState::Pending => ": no response yet",
         RequestState::Received => ": it is stored, but no start is confirmed",
         RequestState::TimedOut => ": whether it ran is unknown",
@@ -119,6 +118,10 @@ fn status(out: &mut Printer, status: &Status) {
         _ => "",
     };
     out.field("state", format_args!("{}{meaning}", view.state));
+    if let Some(refusal) = &view.refusal {
+        let since = if refusal.overcome { "; it has taken it since" } else { "" };
+        out.field("refused", format_args!("the asker refused the result: {}{since}", refusal.reason));
+    }
     out.field("deadline", local(view.deadline));
     if let Some(submission) = view.submission {
         out.field(
@@ -129,10 +132,17 @@ fn status(out: &mut Printer, status: &Status) {
             ),
         );
     }
-    if view.wake.is_some() && !view.start_confirmed && !view.outcome_known {
+    if view.wake.is_some() && !view.start_confirmed && !view.outcome_known && view.refusal.is_none() {
         out.field("wake", waking(view.wake.as_ref(), view.wake_requested));
     }
-    if let Some(ahead) = view.peer_clock_ahead_seconds {
+    if !view.clock_shift_seconds.is_zero() {
+        let shift = view.clock_shift_seconds.0;
+        let (seconds, way) = (shift.unsigned_abs(), if shift > 0 { "behind" } else { "ahead of" });
+        out.field(
+            "clock",
+            format_args!("this machine's clock is about {seconds} s {way} the peer's, which is allowed for"),
+        );
+    } else if let Some(ahead) = view.peer_clock_ahead_seconds {
         out.field("clock", format_args!("this machine's clock is about {ahead} s behind the peer's"));
     }
     status.refresh_error.iter().for_each(|error| out.field("refresh", format_args!("failed: {error}")));

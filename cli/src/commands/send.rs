@@ -1,8 +1,9 @@
 //! `send` and `reply`.
 
-use tailpost_config::{Dest, Place, WakeLevel};
+use tailpost_config::{AgentName, Dest, Place, WakeLevel};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::await_work::{Until, Waited};
+use tailpost_daemon::ops::content::is_blank;
 use tailpost_daemon::ops::outbox::OutboxRow;
 use tailpost_daemon::ops::send::{Draft, Replied, RequestKey, Sent, Tracking, refusal};
 use tailpost_mailbox::envelope::Ext;
@@ -54,13 +55,17 @@ pub async fn send(app: &App, mut args: mail::Send, out: &mut Printer) -> Result<
             Err(Code::Timeout.because("the wait was interrupted"))
         }
     };
-    let failure = waited
-        .as_ref()
-        .err()
-        .map(|error| error.clone().reworded(format!("{error}; {} stays sent", sent.row.id)));
+    let failure = match &waited {
+        Ok(waited) => waited.failure.clone(),
+        Err(error) => Some(error.clone().reworded(format!("{error}; {} stays sent", sent.row.id))),
+    };
+    let was_told = sent.row.stranded().is_some();
     sent.row = app.sent_row(&sent.row.id)?;
     sent.wait = Some(waited.unwrap_or_default());
-    out.result(&sent, |out, sent| sent.wait.iter().for_each(|waited| describe_wait(out, waited)));
+    out.result(&sent, |out, sent| {
+        sent.row.stranded().iter().filter(|_| !was_told).for_each(|stranded| say!(out, "  {stranded}"));
+        sent.wait.iter().for_each(|waited| describe_wait(out, waited));
+    });
     failure.map_or(Ok(()), Err)
 }
 
@@ -137,7 +142,8 @@ fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
         .map(|key| RequestKey { key, keep_first: args.on_conflict.as_deref() == Some("keep") });
     let ext = Ext { title, payload, tags, ..Ext::default() };
     Ok(Draft {
-        text: read_text(app, text)?,
+        text: read_content(app, text)?,
+        run_agent: run_agent(app),
         kind,
         wake,
         from_agent,
@@ -147,6 +153,26 @@ fn draft(app: &App, text: &str, args: mail::Message) -> Result<Draft> {
         key,
         ..Draft::default()
     })
+}
+
+/// A message's or a result's text. An empty pipe is a command that has failed, whatever else goes with it.
+pub fn read_content(app: &App, argument: &str) -> Result<String> {
+    let text = read_text(app, argument)?;
+    if argument == "-" && is_blank(&text) {
+        return Err(Code::Usage
+            .because("standard input is empty, so nothing was sent or recorded")
+            .hint("check the command that was to write it"));
+    }
+    Ok(text)
+}
+
+/// The agent whose worker, adapter or session started this command, unless `--home` leads away from its home.
+fn run_agent(app: &App) -> Option<AgentName> {
+    let home = std::env::var_os("TAILPOST_HOME").map(std::fs::canonicalize);
+    if home.is_some_and(|home| home.ok() != app.home.path().canonicalize().ok()) {
+        return None;
+    }
+    ["TAILMSG_AGENT", "TAILPOST_AGENT"].into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
 }
 
 fn tracking(args: &mail::Tracking, kind: Option<&str>) -> Result<Option<Tracking>> {
@@ -169,7 +195,8 @@ pub fn report(sent: &[Sent], as_list: bool, out: &mut Printer) -> Result<()> {
         if sent.replayed {
             say!(out, "  this is the first receipt for that key; nothing new was sent");
         }
-        if let Some(request) = sent.request.as_ref().filter(|_| sent.row.state != Delivery::Refused) {
+        let is_open = sent.row.state != Delivery::Refused && sent.row.stranded().is_none();
+        if let Some(request) = sent.request.as_ref().filter(|_| is_open) {
             say!(out, "  due by {}; see `tailpost request wait {}`", local(request.deadline), sent.row.id);
         }
     };
@@ -204,6 +231,9 @@ pub fn describe(out: &mut Printer, row: &OutboxRow, with_refusal: bool) {
     say!(out, "{id}  {state} {link} {to}");
     match (state, &row.error) {
         (Delivery::Delivered, _) if matches!(to.place, Place::Source(_)) => {}
+        (Delivery::Delivered, _) if let Some(stranded) = row.stranded() => {
+            say!(out, "  nobody woken: {stranded}")
+        }
         (Delivery::Delivered, _) => say!(out, "  {}", waking(row.wake.as_ref(), row.wake_requested)),
         (Delivery::Queued, error) => {
             say!(out, "  it waits on disk: {}", error.as_deref().unwrap_or("no answer yet"))
@@ -219,6 +249,8 @@ pub fn describe(out: &mut Printer, row: &OutboxRow, with_refusal: bool) {
 pub fn waking(wake: Option<&intake::WakeReport>, requested: WakeLevel) -> String {
     let Some(wake) = wake else { return "this peer does not say whether anyone was woken".into() };
     match wake.effective {
+        _ if wake.unknown_agent => "nobody woken: there is no such agent".into(),
+        level if wake.worker && (level < WakeLevel::Now || wake.no_adapter) => "a worker takes it".into(),
         WakeLevel::Now if wake.no_adapter => "nobody woken: the agent has no wake adapter".into(),
         WakeLevel::Now => "wake granted: the agent's adapter runs now".into(),
         level if level < requested => {

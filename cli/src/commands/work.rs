@@ -7,11 +7,13 @@ use tailpost_daemon::App;
 use tailpost_daemon::ops::requests::Response;
 use tailpost_daemon::ops::work::{By, Claimed, Standing};
 use tailpost_daemon::worker::{Report, Shift};
+use tailpost_mailbox::inbox::State;
 use tailpost_mailbox::request::RequestState;
 use tailpost_mailbox::work::{Act, Claimant, Handoff};
 use tailpost_mailbox::{Code, Result};
 
-use super::input::{read_json, read_text};
+use super::input::read_json;
+use super::send::read_content;
 use crate::args::work::{self, Held, Token};
 use crate::print::{Printer, local, note, say};
 
@@ -81,7 +83,7 @@ pub async fn act(app: &App, claim: Held, act: Act, out: &mut Printer) -> Result<
 pub async fn complete(app: &App, args: work::Complete, out: &mut Printer) -> Result<()> {
     let (id, token, text) = held(app, args.claim, args.text)?;
     let response =
-        Response::new(RequestState::Completed, read_text(app, text.as_deref().unwrap_or_default())?);
+        Response::with_text(RequestState::Completed, text.map(|text| read_content(app, &text)).transpose()?);
     let response =
         Response { links: args.links, files: args.files.files, ttl_hours: args.files.ttl_hours, ..response };
     out.result(&app.finish_work(&id, By::Token(token), response).await?, standing);
@@ -90,7 +92,7 @@ pub async fn complete(app: &App, args: work::Complete, out: &mut Printer) -> Res
 
 pub async fn fail(app: &App, args: work::Fail, out: &mut Printer) -> Result<()> {
     let (id, token, text) = held(app, args.claim, args.text)?;
-    let text = read_text(
+    let text = read_content(
         app,
         &text.ok_or_else(|| Code::Usage.because("say what went wrong: tailpost fail ID TEXT"))?,
     )?;
@@ -124,12 +126,13 @@ pub async fn resolve(app: &App, args: work::Resolve, out: &mut Printer) -> Resul
         out.result(&app.release_restored(args.apply).await?, super::config::plan);
         return Ok(());
     };
-    let text = read_text(app, args.text.as_deref().unwrap_or_default())?;
+
     let resolved = if args.requeue {
         app.requeue(id).await?
     } else {
         let state = if args.failed { RequestState::Failed } else { RequestState::Completed };
-        app.finish_work(id, By::Person, Response::new(state, text)).await?
+        let text = args.text.map(|text| read_content(app, &text)).transpose()?;
+        app.finish_work(id, By::Person, Response::with_text(state, text)).await?
     };
     out.result(&resolved, standing);
     Ok(())
@@ -181,7 +184,13 @@ pub async fn why(app: &App, id: &str, out: &mut Printer) -> Result<()> {
 }
 
 pub fn summary(it: &Standing) -> String {
-    let retry = it.retry_at.map(|at| format!("; it is tried again at {}", local(at))).unwrap_or_default();
+    let retry = match it.retry_at {
+        _ if it.overdue && (it.state == State::Ready || it.retry_at.is_some()) => {
+            format!("; it is overdue, so nobody is given it before `tailpost resolve {} --requeue`", it.id)
+        }
+        Some(at) => format!("; it is tried again at {}", local(at)),
+        None => String::new(),
+    };
     match (&it.outcome, &it.hold, it.lease_until) {
         (Some(outcome), ..) => outcome.state.to_string(),
         (_, Some(hold), _) => format!("held, {}: {}{retry}", hold.reason, hold.error),

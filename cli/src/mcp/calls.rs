@@ -8,7 +8,7 @@ use tailpost_config::{AgentName, Dest, Time, text};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::inbox::Limit;
 use tailpost_daemon::ops::requests::Response;
-use tailpost_daemon::ops::send::{Draft, RequestKey, Tracking};
+use tailpost_daemon::ops::send::{Draft, Replied, RequestKey, Sent, Tracking, refusal};
 use tailpost_daemon::ops::work::By;
 use tailpost_mailbox::inbox::{Filter, Message, State};
 use tailpost_mailbox::record::Peer;
@@ -47,7 +47,7 @@ fn present(message: &Message, most_text: usize) -> Value {
         "id": envelope.id,
         "verified": {
             "peer": Peer::from(&message.sender), "received_at": message.received_at, "state": message.state,
-            "wake": message.wake.effective, "request_deadline": envelope.deadline(),
+            "wake": message.wake.effective, "request_deadline": message.deadline,
         },
         "untrusted": {
             "from_agent": envelope.from_agent, "kind": envelope.kind(), "reply_to": envelope.reply_to,
@@ -59,6 +59,18 @@ fn present(message: &Message, most_text: usize) -> Value {
 fn warned(mut result: Value) -> Value {
     result["warning"] = WARNING.into();
     result
+}
+
+/// Adds to a send's result what the model must not miss. A message that did not get through is an error.
+fn receipt(mut result: Value, sent: &[Sent]) -> Result<Value> {
+    let stranded: Vec<String> = sent.iter().filter_map(|sent| sent.row.stranded()).collect();
+    if !stranded.is_empty() {
+        result["warning"] = format!("nobody is given it: {}", stranded.join("\n")).into();
+    }
+    match refusal(sent) {
+        Some(error) => Err(error.details(result)),
+        None => Ok(result),
+    }
 }
 
 impl Session<'_> {
@@ -74,12 +86,15 @@ impl Session<'_> {
             Call::Send { to, text, wake, key, files } => {
                 let key =
                     key.filter(|key| !key.trim().is_empty()).map(|key| RequestKey { key, keep_first: false });
-                json!({"sent": app.send(&to, Draft { wake, key, ..self.draft(text, files)? }).await?})
+                self.send(&to, Draft { wake, key, ..self.draft(text, files)? }).await?
             }
             Call::Reply { id, text, wake, files } => {
                 let message = self.own(&id)?;
                 let draft = Draft { wake, token: self.token(&message), ..self.draft(text, files)? };
-                json!(app.reply(message.id().as_str(), None, None, draft).await?)
+                match app.reply(message.id().as_str(), None, None, draft).await? {
+                    Replied::Sent(sent) => receipt(json!(sent), &[*sent])?,
+                    Replied::Responded(responded) => json!(responded),
+                }
             }
             Call::Request(ask) => self.request(*ask).await?,
             Call::RequestStatus { id, wait_seconds } => self.request_status(&id, wait_seconds).await?,
@@ -88,8 +103,7 @@ impl Session<'_> {
                 if !state.is_final() && state != RequestState::Running {
                     return Err(Code::Usage.because(format!("{state} is not a state that an agent gives")));
                 }
-                let response =
-                    Response { files: self.draft(String::new(), files)?.files, ..Response::new(state, text) };
+                let response = Response { files: self.attachable(files)?, ..Response::new(state, text) };
                 json!(app.respond(message.id().as_str(), self.token(&message), response).await?)
             }
             Call::Claim { id } => {
@@ -126,7 +140,7 @@ impl Session<'_> {
                 json!(app.handoff(message.id().as_str(), &token, handoff).await?)
             }
             Call::Finish { id, outcome, text, token, files } => {
-                self.finish(&id, outcome, text.unwrap_or_default(), token, files).await?
+                self.finish(&id, outcome, text, token, files).await?
             }
             Call::Ack { id } => {
                 let message = self.own(&id)?;
@@ -152,12 +166,23 @@ impl Session<'_> {
             .cloned()
     }
 
-    /// The start of anything that leaves the agent.
+    fn attachable(&self, files: Option<Vec<PathBuf>>) -> Result<Vec<PathBuf>> {
+        self.app.attachable(&self.agent, &std::env::current_dir()?, &files.unwrap_or_default())
+    }
+
+    /// The start of a message from the agent.
     fn draft(&self, text: String, files: Option<Vec<PathBuf>>) -> Result<Draft> {
-        self.app.require_replies(Some(&self.agent))?;
-        let files =
-            self.app.attachable(&self.agent, &std::env::current_dir()?, &files.unwrap_or_default())?;
-        Ok(Draft { text, files, from_agent: Some(self.agent.clone()), ..Draft::default() })
+        Ok(Draft {
+            text,
+            files: self.attachable(files)?,
+            from_agent: Some(self.agent.clone()),
+            ..Draft::default()
+        })
+    }
+
+    async fn send(&self, to: &Dest, draft: Draft) -> Result<Value> {
+        let sent = self.app.send(to, draft).await?;
+        receipt(json!({"sent": sent}), &sent)
     }
 
     fn inbox(&self, all: bool, limit: u32) -> Result<Value> {
@@ -182,7 +207,7 @@ impl Session<'_> {
             notify: ask.notify.unwrap_or(false),
         };
         let draft = Draft { wake: ask.wake, tracking: Some(tracking), ..self.draft(ask.text, ask.files)? };
-        Ok(json!({"sent": self.app.send(&ask.to, draft).await?}))
+        self.send(&ask.to, draft).await
     }
 
     async fn request_status(&self, id: &str, wait_seconds: Option<u64>) -> Result<Value> {
@@ -205,7 +230,10 @@ impl Session<'_> {
                 None => self.app.request_status(id, None, true).await?.view,
             };
         }
-        let untrusted = json!({"response": view.response.take(), "error": view.error.take(), "wake": view.wake.take(), "from_agent": view.from_agent.take()});
+        let untrusted = json!({
+            "response": view.response.take(), "error": view.error.take(), "wake": view.wake.take(),
+            "from_agent": view.from_agent.take(), "refusal": view.refusal.take(),
+        });
         Ok(warned(json!({"verified": view, "untrusted": untrusted})))
     }
 
@@ -213,7 +241,7 @@ impl Session<'_> {
         &self,
         id: &str,
         outcome: Finish,
-        text: String,
+        text: Option<String>,
         token: Option<String>,
         files: Option<Vec<PathBuf>>,
     ) -> Result<Value> {
@@ -221,18 +249,16 @@ impl Session<'_> {
         let (id, token) = (message.id().as_str(), token.or_else(|| self.token(&message)));
         let standing = match outcome {
             Finish::Release => self.app.act(id, &token.ok_or_else(not_claimed)?, Act::Release).await?,
-            Finish::Retry => self.app.act(id, &token.ok_or_else(not_claimed)?, Act::Retry(text)).await?,
+            Finish::Retry => {
+                let why = text.unwrap_or_else(|| "no reason was given".into());
+                self.app.act(id, &token.ok_or_else(not_claimed)?, Act::Retry(why)).await?
+            }
             Finish::Completed | Finish::Failed => {
                 let state =
                     if outcome == Finish::Failed { RequestState::Failed } else { RequestState::Completed };
-                let files = self.app.attachable(
-                    &self.agent,
-                    &std::env::current_dir()?,
-                    &files.unwrap_or_default(),
-                )?;
-                self.app
-                    .finish_work(id, By::Token(token), Response { files, ..Response::new(state, text) })
-                    .await?
+                let response =
+                    Response { files: self.attachable(files)?, ..Response::with_text(state, text) };
+                self.app.finish_work(id, By::Token(token), response).await?
             }
         };
         Ok(json!(standing))

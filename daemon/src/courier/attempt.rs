@@ -2,15 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use tailpost_config::Time;
 use tailpost_mailbox::outbox::{Addressing, Line, LineId, Parcel, Pick, Target, Verdict};
 use tailpost_mailbox::{Code, Result};
 use tokio::task::JoinSet;
 
 use super::exchange::{Reply, exchange};
+use super::introduction::Introduction;
 use super::round::{Round, SLOW};
+use crate::App;
 use crate::link::{Failure, Link};
 use crate::serve::joined;
-use crate::{App, Info};
 
 /// The sender of a line. Its caller holds the line's lock.
 pub(crate) struct Courier {
@@ -19,7 +21,7 @@ pub(crate) struct Courier {
     name: String,
     pub link: Link,
     /// The peer's `/info`. It is read again after any failure.
-    info: Option<Info>,
+    info: Option<Introduction>,
 }
 
 #[derive(Clone, Copy)]
@@ -122,6 +124,7 @@ impl Courier {
             self.link.close();
             self.info = None;
         }
+        self.info.take_if(|info| !info.reports_agents());
         pass
     }
 
@@ -148,10 +151,15 @@ impl Courier {
         let unreached =
             |failure: Failure| (failure.to_string(), Pass::Failed { reached: false, asked_for: None });
         let mut ends = ends.map_err(unreached)?;
+        let asked_at = Time::now();
+        self.info.take_if(|info| info.is_stale(asked_at));
         if self.info.is_none() {
             let answer = self.link.get("/info").await.map_err(unreached)?;
             match answer.status {
-                200 | 404 => self.info = Some(answer.json().unwrap_or_default()),
+                200 | 404 => {
+                    self.info =
+                        Some(Introduction::new(answer.json().unwrap_or_default(), asked_at, Time::now()))
+                }
                 status => match Verdict::of_failure(status, answer.complaint()) {
                     Verdict::Refused(error) => ends.refusal = Some(error),
                     _ => {
@@ -166,8 +174,7 @@ impl Courier {
             self.link.connect().await.map_err(unreached)?;
         }
         if let Some(info) = &self.info {
-            ends.capabilities.clone_from(&info.capabilities);
-            ends.default_agent = info.agents.iter().find(|it| it.default).map(|it| it.agent.to_string());
+            info.add_to(&mut ends);
         }
         Ok(ends)
     }

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod exchange;
+mod introduction;
 mod round;
 mod upload;
 

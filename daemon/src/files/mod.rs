@@ -1,6 +1,7 @@
 //! Files on their way out and in. None is ever held in memory whole.
 
 mod fetch;
+pub(crate) mod folder;
 mod partial;
 mod prefetch;
 mod snapshot;
@@ -16,6 +17,7 @@ pub(crate) use partial::{Partial, Room};
 pub(crate) use prefetch::prefetch;
 use sha2::{Digest, Sha256};
 pub(crate) use snapshot::Snapshot;
+pub use snapshot::Strays;
 pub(crate) use sweep::{remove, sweeper};
 use tailpost_mailbox::{Home, MessageId, Result};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};

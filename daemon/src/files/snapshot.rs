@@ -1,20 +1,31 @@
-//! Copies of files as they were when they were sent.
+//! Copies of files and folders as they were when they were sent.
 
-use std::io::Read;
+use std::fmt::Display;
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fs_err::File;
-use tailpost_config::Config;
+use sha2::Sha256;
+use tailpost_config::{Config, text};
 use tailpost_mailbox::files::{Attached, MOST_FILES, Snapped, check_total, new_token, wire_names};
 use tailpost_mailbox::home::{make_dir, private, sync_dir};
 use tailpost_mailbox::{Code, Home, Result};
 
+use super::folder::{Folder, unreadable};
 use super::partial::digest;
 use super::{blocking, hex, snapshot_file};
 use crate::App;
 
 const SYNCS_AT_ONCE: usize = 8;
+
+/// What becomes of the things in a folder that cannot travel, such as a symlink that leads out of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strays {
+    Refuse,
+    /// The caller says which they were.
+    LeaveOut,
+}
 
 /// A snapshot that is removed again unless a message has come to refer to it.
 pub(crate) struct Snapshot {
@@ -25,6 +36,15 @@ pub(crate) struct Snapshot {
 impl App {
     /// Copies files to where they stay until they are fetched. All are on disk when this returns.
     pub(crate) async fn snapshot(&self, paths: &[PathBuf], ttl_hours: Option<f64>) -> Result<Snapshot> {
+        self.snapshot_with(paths, ttl_hours, Strays::Refuse).await
+    }
+
+    pub(crate) async fn snapshot_with(
+        &self,
+        paths: &[PathBuf],
+        ttl_hours: Option<f64>,
+        strays: Strays,
+    ) -> Result<Snapshot> {
         let (config, mut snapshot) = (self.config(), Snapshot { app: self.clone(), attached: None });
         if paths.is_empty() {
             return Ok(snapshot);
@@ -48,7 +68,7 @@ impl App {
             linger,
         });
         let (home, folder, paths) = (self.home.clone(), attached.snapshot.clone(), paths.to_vec());
-        attached.files = blocking(move || copy_all(&home, &config, &folder, &paths)).await?;
+        attached.files = blocking(move || copy_all(&home, &config, &folder, &paths, strays)).await?;
         Ok(snapshot)
     }
 }
@@ -63,43 +83,95 @@ impl Drop for Snapshot {
     }
 }
 
-fn size_of(path: &Path) -> Result<u64> {
-    let metadata = path
-        .metadata()
-        .map_err(|error| Code::BadFile.because(format!("cannot attach {}: {error}", path.display())))?;
-    if !metadata.is_file() {
-        let problem = format!("{} is not a regular file", path.display());
-        return Err(Code::BadFile.because(problem).hint("pack a folder into one archive first"));
-    }
-    Ok(metadata.len())
+/// Something that is attached.
+enum Source<'a> {
+    File { path: &'a Path, size: u64 },
+    Folder(Folder),
 }
 
-fn copy_all(home: &Home, config: &Config, snapshot: &str, paths: &[PathBuf]) -> Result<Vec<Snapped>> {
-    if paths.len() > MOST_FILES {
-        return Err(Code::TooLarge.because(format!("too many files (max {MOST_FILES} in a message)")));
+impl<'a> Source<'a> {
+    fn find(home: &Home, config: &Config, path: &'a Path, strays: Strays) -> Result<Self> {
+        let refuse =
+            |why: &dyn Display| Code::BadFile.because(format!("cannot attach {}: {why}", path.display()));
+        let about = path.metadata().map_err(|error| refuse(&error))?;
+        if about.is_file() {
+            return Ok(Self::File { path, size: about.len() });
+        }
+        if !about.is_dir() {
+            return Err(refuse(&"it is neither a regular file nor a folder"));
+        }
+        if fs_err::canonicalize(home.state())?.starts_with(fs_err::canonicalize(path).map_err(unreadable)?) {
+            return Err(refuse(&"tailpost's own store is inside it").hint("attach a folder below it"));
+        }
+        let folder = Folder::list(path, config)?;
+        match folder.strays.first().filter(|_| strays == Strays::Refuse) {
+            Some(stray) => Err(refuse(&format_args!("{} in it is {}", stray.path.display(), stray.why))
+                .hint("remove that, or put a copy in its place")),
+            None => Ok(Self::Folder(folder)),
+        }
     }
-    let expected = paths.iter().map(|path| size_of(path)).sum::<Result<u64>>()?;
+
+    fn name(&self) -> String {
+        match self {
+            Self::File { path, .. } => path.file_name().unwrap_or_default().to_string_lossy().into(),
+            // A name is cut to 200 characters, and must not lose its ending.
+            Self::Folder(folder) => format!("{}.tar", text::prefix(&folder.name.to_string_lossy(), 190)),
+        }
+    }
+
+    fn expected_size(&self) -> u64 {
+        match self {
+            Self::File { size, .. } => *size,
+            Self::Folder(folder) => folder.bytes,
+        }
+    }
+
+    /// Gives the size and the hash of the copy.
+    fn copy_to(&self, mut copy: &File, config: &Config) -> Result<(u64, Sha256)> {
+        match self {
+            Self::File { path, .. } => {
+                let source = File::open(path).map_err(unreadable)?;
+                // It may be a log that is still growing.
+                Ok(digest(source.take(config.max_fetch_bytes.saturating_add(1)), copy)?)
+            }
+            Self::Folder(folder) => {
+                folder.pack(copy)?;
+                copy.rewind()?;
+                Ok(digest(copy, std::io::sink())?)
+            }
+        }
+    }
+}
+
+fn copy_all(
+    home: &Home,
+    config: &Config,
+    snapshot: &str,
+    paths: &[PathBuf],
+    strays: Strays,
+) -> Result<Vec<Snapped>> {
+    if paths.len() > MOST_FILES {
+        return Err(Code::TooLarge
+            .because(format!("too many files (max {MOST_FILES} in a message)"))
+            .hint("attach their folder, which counts as one"));
+    }
+    let sources =
+        paths.iter().map(|path| Source::find(home, config, path, strays)).collect::<Result<Vec<_>>>()?;
+    let expected = sources.iter().map(Source::expected_size).sum();
     check_total(config, expected)?;
     home.check_space(expected, config.min_free_bytes)?;
     let folder = home.snapshots().join(snapshot);
     make_dir(&folder)?;
-    let given: Vec<_> =
-        paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy()).collect();
+    let given: Vec<String> = sources.iter().map(Source::name).collect();
     let (mut files, mut copies, mut total) = (Vec::new(), Vec::new(), 0);
-    for (index, (path, name)) in paths.iter().zip(wire_names(given.iter().map(AsRef::as_ref))).enumerate() {
-        let source = File::open(path).map_err(|error| Code::BadFile.because(error))?;
+    for (index, name) in wire_names(given.iter().map(String::as_str)).into_iter().enumerate() {
         let copy = private().open(snapshot_file(home, snapshot, index))?;
-        // It may be a log that is still growing.
-        let (size, hasher) = digest(source.take(config.max_fetch_bytes.saturating_add(1)), &copy)?;
+        let (size, hasher) = sources[index].copy_to(&copy, config)?;
         total += size;
         check_total(config, total)?;
         copies.push(copy);
-        files.push(Snapped {
-            name,
-            size,
-            sha256: hex(hasher),
-            mime: mime_guess::from_path(path).first_or_octet_stream().to_string(),
-        });
+        let mime = mime_guess::from_path(&given[index]).first_or_octet_stream().to_string();
+        files.push(Snapped { name, size, sha256: hex(hasher), mime });
     }
     sync_together(&copies)?;
     sync_dir(&folder)?;

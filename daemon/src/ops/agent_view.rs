@@ -29,7 +29,7 @@ impl App {
         }
     }
 
-    /// The real paths of files that an agent may attach: under `workdir` or its `file_roots`, and neither ours nor a secret.
+    /// The real paths of files and folders that an agent may attach: under `workdir` or its `file_roots`, and neither ours nor a secret.
     pub fn attachable(&self, agent: &AgentName, workdir: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let config = self.config();
         let configured = config
@@ -55,12 +55,22 @@ impl App {
                 roots.iter().any(|root| real.starts_with(root))
                     && !ours.iter().any(|own| real.starts_with(own))
             };
-            real.filter(is_allowed).ok_or_else(|| {
+            let real = real.filter(is_allowed).ok_or_else(|| {
                 Code::BadFile.because(format!(
                     "{} is missing, is outside the working directory and @{agent}'s file_roots, or is a secret or one of tailpost's own",
                     path.display()
                 ))
-            })
+            })?;
+            // No symlink in a folder is followed, so only what really lies below it can leave with it.
+            if ours.iter().any(|own| own.starts_with(&real)) {
+                return Err(Code::BadFile
+                    .because(format!(
+                        "{} has a secret, or files of tailpost's own, inside it",
+                        path.display()
+                    ))
+                    .hint("attach the files or folders below it that you need"));
+            }
+            Ok(real)
         };
         paths.iter().map(check).collect()
     }

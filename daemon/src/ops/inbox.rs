@@ -151,6 +151,9 @@ impl App {
             }
         };
         match &wake.error {
+            Some(why) if wake.state == WakeState::Skipped => {
+                Err(Code::WrongState.because(format!("nobody was woken: {why}")).details(&wake))
+            }
             Some(error) => Err(Code::WakeFailed
                 .because(format!("the {} adapter failed: {error}", wake.adapter))
                 .details(&wake)),

@@ -4,6 +4,7 @@ mod agent_view;
 pub mod agents;
 pub mod await_work;
 pub mod backup;
+pub mod content;
 pub mod doctor;
 pub mod explain;
 pub mod import;

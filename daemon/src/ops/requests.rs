@@ -6,15 +6,18 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::Serialize;
 use tailpost_config::Time;
+use tailpost_mailbox::envelope::LOCALHOST;
 use tailpost_mailbox::inbox::Message;
 use tailpost_mailbox::outbox::{Delivery, Entry, backoff};
 use tailpost_mailbox::request::{Answer, Direction, RequestState, Responded, View};
 use tailpost_mailbox::{Code, Error, Result};
 use tokio::time::{sleep, timeout};
 
+use super::content::{is_blank, require_content};
 use super::send::{PATIENCE, Sent};
 use super::work::By;
 use crate::App;
+use crate::files::Strays;
 use crate::link::CONNECT;
 use crate::serve::sleep_until;
 
@@ -26,14 +29,29 @@ pub struct Response {
     pub links: Vec<String>,
     pub files: Vec<PathBuf>,
     pub ttl_hours: Option<f64>,
+    pub strays: Strays,
+    /// Its state is all that it was meant to say. Otherwise an empty one is a slip.
+    pub may_be_empty: bool,
 }
 
 impl Response {
     pub fn new(state: RequestState, text: String) -> Self {
-        Self { state, text, links: Vec::new(), files: Vec::new(), ttl_hours: None }
+        let (links, files) = Default::default();
+        Self { state, text, links, files, ttl_hours: None, strays: Strays::Refuse, may_be_empty: false }
     }
 
-    pub(super) fn check_ttl(&self, message: &Message) -> Result<()> {
+    /// An outcome for which no text was given at all.
+    pub fn bare(state: RequestState) -> Self {
+        Self { may_be_empty: true, ..Self::new(state, String::new()) }
+    }
+
+    pub fn with_text(state: RequestState, text: Option<String>) -> Self {
+        text.map_or_else(|| Self::bare(state), |text| Self::new(state, text))
+    }
+
+    pub(super) fn check(&self, message: &Message) -> Result<()> {
+        let has_more = !self.files.is_empty() || !self.links.iter().all(|link| is_blank(link));
+        require_content(&self.text, has_more || self.may_be_empty)?;
         if message.envelope.is_pull() && self.ttl_hours.is_some() {
             return Err(Code::Usage.because(
                 "--ttl-hours does not apply: a pull request's result files stay until they are pruned",
@@ -75,20 +93,25 @@ pub fn shortfall(view: &View) -> Option<Error> {
     let error = match view.state {
         RequestState::Completed => return None,
         state if state.is_final() => Code::NotCompleted.because(format!("the request ended as {state}")),
+        _ if let Some(reason) = view.refused_for() => Code::Refused
+            .because(format!("the peer has a result, but this machine refused it: {reason}"))
+            .hint(format!("once that is put right, `tailpost request wait {id}` asks for it again")),
         _ if view.never_ran => Code::NeverRan.because(format!(
             "the request never ran: {}",
             view.error.as_deref().unwrap_or("it did not leave this machine")
         )),
-        RequestState::TimedOut => match view.peer_clock_ahead_seconds {
-            Some(ahead) => Code::TimedOut
-                .because(format!(
-                    "the request timed out, but this machine's clock is about {ahead} s behind the peer's"
-                ))
-                .hint("set both clocks right, or give a longer --timeout-seconds"),
-            None => Code::TimedOut
-                .because("the request timed out, so whether it ran is unknown")
-                .hint(format!("a late result would still show in `tailpost request status {id} --refresh`")),
-        },
+        RequestState::TimedOut => {
+            match view.peer_clock_ahead_seconds.filter(|_| view.clock_shift_seconds.is_zero()) {
+                Some(ahead) => Code::TimedOut
+                    .because(format!(
+                        "the request timed out, but this machine's clock is about {ahead} s behind the peer's"
+                    ))
+                    .hint("set both clocks right, or give a longer --timeout-seconds"),
+                None => Code::TimedOut.because("the request timed out, so whether it ran is unknown").hint(
+                    format!("a late result would still show in `tailpost request status {id} --refresh`"),
+                ),
+            }
+        }
         state => Code::Timeout
             .because(format!("gave up waiting; the request is {state}"))
             .hint(format!("`tailpost request wait {id}` goes on")),
@@ -100,7 +123,7 @@ impl App {
     /// Answers a request along the route that it came by.
     pub async fn respond(&self, id: &str, token: Option<String>, response: Response) -> Result<Responded> {
         let message = self.message(id)?;
-        response.check_ttl(&message)?;
+        response.check(&message)?;
         self.require_replies(message.to.agent.as_ref())?;
         if response.state.is_final()
             && message.envelope.request.is_some()
@@ -109,7 +132,8 @@ impl App {
         {
             return Ok(responded);
         }
-        let (snapshot, since) = (self.snapshot(&response.files, response.ttl_hours).await?, Time::now());
+        let (snapshot, since) =
+            (self.snapshot_with(&response.files, response.ttl_hours, response.strays).await?, Time::now());
         let answer = Answer {
             links: response.links,
             files: snapshot.attached.clone(),
@@ -152,10 +176,18 @@ impl App {
             Some((mut link, entry)) => Some(self.poll(&mut link, entry, Duration::ZERO).await),
             None => None,
         };
+        let mut view = self.read(|db| {
+            db.view(db.find_request(request.id.as_str(), Some(request.direction))?, Time::now())
+        })?;
+        // A worker may have come or gone since it arrived, which only this machine can tell of its own.
+        if let Some(wake) = &mut view.wake
+            && (view.direction == Direction::Incoming || view.peer == LOCALHOST)
+            && let Some(message) = self.read(|db| db.message(&request.id))?
+        {
+            wake.worker = self.has_worker_for(&message)?;
+        }
         Ok(Status {
-            view: self.read(|db| {
-                db.view(db.find_request(request.id.as_str(), Some(request.direction))?, Time::now())
-            })?,
+            view,
             refresh: polled.as_ref().map(|polled| if polled.is_ok() { "ok" } else { "unavailable" }),
             refresh_error: polled.and_then(Result::err).map(|error| error.to_string()),
         })
@@ -193,7 +225,8 @@ impl App {
             loop {
                 self.tick_requests().await?;
                 let view = view()?;
-                if view.outcome_known || view.never_ran || view.timeout_persisted || enough(&view) {
+                let is_stuck = view.never_ran || view.timeout_persisted || view.refused_for().is_some();
+                if view.outcome_known || is_stuck || enough(&view) {
                     return Ok::<_, Error>(());
                 }
                 if self.read(|db| db.find_request(id, Some(Direction::Outgoing)))?.ask_until.is_some() {
@@ -213,8 +246,8 @@ impl App {
             }
         };
         let wait = async {
-            if first.overdue {
-                // The result may have been ready for days, with nobody here to ask for it.
+            if first.overdue || first.refused_for().is_some() {
+                // The result may have been ready for days with nobody here to ask for it, or may fit by now.
                 return self.request_status(id, Some(Direction::Outgoing), !first.never_ran).await.map(drop);
             }
             let mut ended = std::pin::pin!(ended);

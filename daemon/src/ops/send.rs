@@ -8,8 +8,11 @@ use tailpost_config::{AgentName, Config, Dest, Place, Time, WakeLevel, text};
 use tailpost_mailbox::envelope::{Ext, Transport};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route, Target};
 use tailpost_mailbox::request::{RequestState, Responded, Submission};
+use tailpost_mailbox::wakes::nearest_agent;
 use tailpost_mailbox::{Code, Error, MessageId, Result, Sender};
 use tailpost_tailnet::Node;
+
+use super::content::require_content;
 
 use super::order::Order;
 use super::outbox::OutboxRow;
@@ -28,6 +31,8 @@ pub struct Draft {
     pub kind: Option<String>,
     pub wake: Option<WakeLevel>,
     pub from_agent: Option<AgentName>,
+    /// The agent in whose run or session the command was given. It is the sender, unless another is named.
+    pub run_agent: Option<AgentName>,
     pub reply_to: Option<MessageId>,
     pub files: Vec<PathBuf>,
     pub ttl_hours: Option<f64>,
@@ -92,6 +97,19 @@ pub struct Submitted {
     pub deadline: Time,
 }
 
+impl OutboxRow {
+    /// What to tell the sender, if the machine that took the message lacks its agent.
+    pub fn stranded(&self) -> Option<String> {
+        let (wake, agent) = (self.wake.as_ref().filter(|wake| wake.unknown_agent)?, self.to.agent.as_ref()?);
+        let machine = Dest { agent: None, ..self.to.clone() };
+        let next = match &wake.nearest_agent {
+            Some(near) => format!("did you mean '{near}'?"),
+            None => format!("see `tailpost agents {machine}`"),
+        };
+        Some(format!("unknown agent '{agent}' on {machine}; {next}"))
+    }
+}
+
 /// Fails if any of the messages has left the outbox undelivered.
 pub fn refusal(sent: &[Sent]) -> Option<Error> {
     // The first receipt of a key may be for a message that never got through.
@@ -125,8 +143,7 @@ pub(crate) fn require_agent(config: &Config, name: &AgentName) -> Result<()> {
         return Ok(());
     }
     let known = config.agent_names();
-    let hint = match text::nearest(name.as_str(), known.iter().map(|name| name.as_str()).chain(["operator"]))
-    {
+    let hint = match nearest_agent(name, known.iter().copied()) {
         Some(near) => format!("did you mean '{near}'?"),
         None => format!("add it with `tailpost agents add {name} --apply`"),
     };
@@ -160,6 +177,7 @@ impl App {
         let (config, message) = (self.config(), self.read(|db| db.find_message(id))?);
         message.require_whole()?;
         self.require_replies(message.to.agent.as_ref())?;
+        self.require_replies(draft.run_agent.as_ref())?;
         if message.envelope.response.is_some() {
             return Err(Code::WrongState
                 .because("a response is not answered")
@@ -179,8 +197,7 @@ impl App {
                     .hint("leave out --agent, --as, --port, --kind, --wake, --title, --payload and --tag"));
             }
             let Draft { text, files, ttl_hours, token, .. } = draft;
-            let response =
-                Response { state: RequestState::Completed, text, links: Vec::new(), files, ttl_hours };
+            let response = Response { files, ttl_hours, ..Response::new(RequestState::Completed, text) };
             return self.respond(message.id().as_str(), token, response).await.map(Replied::Responded);
         }
         if draft.kind.as_deref() == Some("request") {
@@ -195,7 +212,8 @@ impl App {
         };
         agent.iter().filter(|_| route == Route::LOCAL).try_for_each(|agent| require_agent(&config, agent))?;
         draft.reply_to = Some(message.id().clone());
-        draft.from_agent = draft.from_agent.or(message.to.agent.filter(|agent| config.knows(agent)));
+        let addressee = message.to.agent.filter(|agent| config.knows(agent));
+        draft.from_agent = draft.from_agent.or_else(|| draft.run_agent.clone()).or(addressee);
         let agent = agent.map(|agent| agent.to_string()).or(message.envelope.from_agent);
         Ok(Replied::Sent(Box::new(self.post(vec![route], None, agent, draft).await?.remove(0))))
     }
@@ -251,8 +269,12 @@ impl App {
         routes: Vec<Route>,
         tag: Option<String>,
         agent: Option<String>,
-        draft: Draft,
+        mut draft: Draft,
     ) -> Result<Vec<Sent>> {
+        draft.from_agent = draft.from_agent.or_else(|| draft.run_agent.clone());
+        self.require_sender(&draft)?;
+        let has_more = !draft.files.is_empty() || draft.ext.title.is_some() || draft.ext.payload.is_some();
+        require_content(&draft.text, has_more)?;
         let snapshot = self.snapshot(&draft.files, draft.ttl_hours).await?;
         let (files, since) = (snapshot.attached.clone(), Time::now());
         let request_key = draft.key.as_ref().map(|key| key.key.clone());
@@ -280,6 +302,16 @@ impl App {
         Ok(entries.into_iter().map(|entry| receipt(latest(entry))).collect())
     }
 
+    /// An agent that only reads sends nothing: not in its own name, and not from its run in another's.
+    fn require_sender(&self, draft: &Draft) -> Result<()> {
+        self.require_replies(draft.run_agent.as_ref())?;
+        if draft.from_agent.is_some() {
+            return self.require_replies(draft.from_agent.as_ref());
+        }
+        self.require_replies(self.config().self_agent.as_ref())
+            .map_err(|off| off.hint("it is this machine's self_agent; a person writes with `--as operator`"))
+    }
+
     pub(super) fn sent(&self, mut entry: Entry) -> Sent {
         let queued = entry.state == Delivery::Queued;
         if queued && entry.error.is_none() {
@@ -299,7 +331,7 @@ impl App {
             request_key: None,
             wait: None,
             files: envelope.attachments().into_iter().map(|file| file.name).collect(),
-            request: envelope.deadline().map(submitted),
+            request: entry.deadline().map(submitted),
             needs_daemon: (queued || has_duty) && self.home.daemon_runs() == Ok(false),
             row: self.outbox_row(entry),
         }

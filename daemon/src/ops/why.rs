@@ -5,9 +5,9 @@ use tailpost_config::{Time, WakeLevel, text};
 use tailpost_mailbox::history::Event;
 use tailpost_mailbox::inbox::{Message, State};
 use tailpost_mailbox::outbox::{Delivery, Entry, Route};
-use tailpost_mailbox::request::{Direction, Progress};
-use tailpost_mailbox::wakes::WakeState;
-use tailpost_mailbox::work::{Attempt, Ending, HoldReason, Work};
+use tailpost_mailbox::request::{Direction, Progress, Refusal};
+use tailpost_mailbox::wakes::{WakeState, nearest_agent};
+use tailpost_mailbox::work::{Attempt, Bar, Ending, HoldReason, Work};
 use tailpost_mailbox::{Code, MessageId, Result};
 
 use crate::App;
@@ -90,10 +90,9 @@ impl App {
             .iter()
             .filter(|entry| entry.line.route != Route::LOCAL)
             .for_each(|entry| departure(&mut timeline, entry));
-        request
-            .iter()
-            .filter(|_| message.is_none())
-            .for_each(|request| responses(&mut timeline, &request.progress));
+        if let (Some(request), Some(entry), None) = (&request, &entry, &message) {
+            responses(&mut timeline, &request.progress, entry.created_at);
+        }
         if let Some(message) = &message {
             message.work.iter().for_each(|work| claims(&mut timeline, work));
             timeline.add(
@@ -102,6 +101,12 @@ impl App {
                 "its deadline passed",
             );
             timeline.add(message.acked_at, "done", "it is no longer pending");
+        }
+        let mut refusal = None;
+        if let Some(request) = &request {
+            let pushed;
+            (refusal, pushed) = self.read(|db| Ok((db.refusal(request)?, db.result_entry(request)?)))?;
+            way_back(&mut timeline, refusal.as_ref(), pushed.as_ref());
         }
         // Some times are kept only to the second. Within one, the order above is the order of events.
         timeline.0.sort_by_key(|happening| happening.at.whole_seconds());
@@ -115,6 +120,15 @@ impl App {
                     self.advice_for_sent(entry, request.map(|request| request.progress))?,
                 )
             }
+        };
+        let next = match refusal.filter(|refusal| !refusal.overcome) {
+            Some(_) if message.is_some() => Some(format!(
+                "The asker does not have the result. Once the cause is put right there, its `tailpost request wait {id}` gets it."
+            )),
+            Some(_) => Some(format!(
+                "This machine refused the result. Once the cause is put right, `tailpost request wait {id}` asks for it again."
+            )),
+            None => next,
         };
         Ok(Why { id, state, timeline: timeline.0, next })
     }
@@ -131,6 +145,9 @@ impl App {
             Delivery::Held => Some(format!(
                 "It may have been sent or cancelled before the store was restored. Run `tailpost outbox retry {id}` or `outbox cancel {id}`, or release everything with `tailpost resolve --restored`."
             )),
+            Delivery::Delivered if let Some(stranded) = self.outbox_row(entry.clone()).stranded() => {
+                Some(format!("Nobody is given it: {stranded}"))
+            }
             Delivery::Delivered if progress.is_some_and(|progress| !progress.state.is_final()) => {
                 Some(format!("It has no result yet; `tailpost request wait {id}` waits for one."))
             }
@@ -138,7 +155,7 @@ impl App {
                 Some("If its files are still wanted, send them again.".into())
             }
             Delivery::Delivered => None,
-            _ if entry.envelope.deadline().is_some_and(|deadline| deadline <= Time::now()) => {
+            _ if entry.deadline().is_some_and(|deadline| deadline <= Time::now()) => {
                 Some("Its deadline has passed; send a new request.".into())
             }
             _ => Some(format!("Once the cause is put right, run `tailpost outbox retry {id}`.")),
@@ -150,17 +167,28 @@ impl App {
         if let Some(why) = message.set_aside().filter(|_| message.state != State::Done) {
             return Ok(Some(format!("It is set aside ({why}). `tailpost ack {id}` dismisses it.")));
         }
+        let config = self.config();
+        if let Some(agent) = message.to.agent.as_ref().filter(|agent| !config.knows(agent))
+            && matches!(message.state, State::Ready | State::Archived)
+        {
+            let near =
+                nearest_agent(agent, config.agent_names()).map(|near| format!(" (the nearest is '{near}')"));
+            return Ok(Some(format!(
+                "This machine has no agent '{agent}'{}, so nobody is given it. Add that agent, or run `tailpost ack {id}`.",
+                near.unwrap_or_default()
+            )));
+        }
         if message.files_lapsed(Time::now()) && message.state != State::Done {
             return Ok(Some("The offer of its files has lapsed, so ask the sender for them again.".into()));
         }
         let resolve = format!("`tailpost resolve {id}` with --requeue, --completed or --failed");
         let wake = message.wake_delivery.as_ref().map(|wake| wake.state);
-        let has_worker = self
-            .read(|db| db.workers())?
-            .iter()
-            .any(|worker| Some(&worker.agent) == message.to.agent.as_ref());
+
         let agent = message.to.agent.as_ref().map(|agent| format!(" --agent {agent}")).unwrap_or_default();
         Ok(Some(match (message.state, work.retry_at) {
+            (State::Ready, _) | (State::Held, Some(_)) if message.is_out_of_time(Time::now()) => format!(
+                "It is overdue, so nobody is given it. Have it done late with `tailpost resolve {id} --requeue`, answer it with `tailpost reply {id} TEXT`, or ack it."
+            ),
             (State::Ready | State::Held, Some(at)) => {
                 format!("It is tried again at {at}. To decide sooner, run {resolve}.")
             }
@@ -180,11 +208,7 @@ impl App {
             (State::Claimed, _) => {
                 format!("Its holder has given no outcome yet. To overrule it, run {resolve}.")
             }
-            (State::Ready, None) if message.is_past_deadline(Time::now()) => {
-                format!(
-                    "It is overdue, so nobody is given it. Answer late with `tailpost reply {id} TEXT`, or ack it."
-                )
-            }
+            (State::Ready, None) if self.has_worker_for(message)? => "A worker takes it in its turn.".into(),
             (State::Ready, None) if wake.is_some_and(tailpost_mailbox::wakes::WakeState::is_trouble) => {
                 format!("Check the adapter, then run `tailpost wake {id}`.")
             }
@@ -195,11 +219,11 @@ impl App {
                 "Its wake waits for a daemon; start `tailpost serve`.".into()
             }
             (State::Ready, None)
-                if has_worker
-                    && message.sender.peer().is_some()
-                    && self.config().agent(message.to.agent.as_ref()).accept_from.is_none() =>
+                if let Some(agent) = &message.to.agent
+                    && let Some(bar) = Bar::against(&config, Some(agent), &message.sender)
+                    && self.read(|db| db.worked_agents(&config))?.contains(agent) =>
             {
-                "The worker leaves peers' messages alone until the agent has accept_from.".into()
+                format!("A worker passes it over, because {}; {}.", bar.cause(agent), bar.remedy(agent))
             }
             (State::Ready, None) => {
                 format!("It waits for its agent: `tailpost claim{agent}`, or `tailpost ack {id}`.")
@@ -238,7 +262,10 @@ fn departure(timeline: &mut Timeline, entry: &Entry) {
     let wake = entry
         .wake
         .as_ref()
-        .map(|wake| format!("; wake {}, {}", wake.effective, wake.reason))
+        .map(|wake| {
+            let taker = if wake.worker { "; a worker takes it" } else { "" };
+            format!("; wake {}, {}{taker}", wake.effective, wake.reason)
+        })
         .unwrap_or_default();
     let doubt = if entry.maybe_delivered && entry.state != Delivery::Delivered {
         "; it may have arrived"
@@ -265,11 +292,29 @@ fn departure(timeline: &mut Timeline, entry: &Entry) {
     }
 }
 
-fn responses(timeline: &mut Timeline, progress: &Progress) {
-    timeline.add(progress.received_at, "receipt", "the peer has stored it");
-    timeline.add(progress.started_at, "running", "the peer has started on it");
-    timeline.add(progress.timed_out_at, "timed_out", "its deadline passed");
-    timeline.add(progress.final_at, "outcome", progress.state.to_string());
+fn responses(timeline: &mut Timeline, progress: &Progress, sent_at: Time) {
+    // The peer's clock is known only to a second or two.
+    let mut add =
+        |at: Option<Time>, event, detail: &str| timeline.add(at.map(|at| at.max(sent_at)), event, detail);
+    add(progress.received_at, "receipt", "the peer has stored it");
+    add(progress.started_at, "running", "the peer has started on it");
+    add(progress.timed_out_at, "timed_out", "its deadline passed");
+    add(progress.final_at, "outcome", progress.state.into());
+}
+
+/// What has kept a result from its asker. `pushed` is the result's entry in our outbox.
+fn way_back(timeline: &mut Timeline, refusal: Option<&Refusal>, pushed: Option<&Entry>) {
+    if let Some(Refusal { at, reason, overcome }) = refusal {
+        let since = if *overcome { "; it has taken it since" } else { "" };
+        timeline.add(Some(*at), "refused", format!("the asker refused the result: {reason}{since}"));
+    }
+    let Some(entry) = pushed else { return };
+    let at = match entry.state {
+        Delivery::Delivered | Delivery::Refused => None,
+        Delivery::Queued => entry.error.as_ref().map(|_| Time::now()),
+        _ => entry.ended_at,
+    };
+    timeline.add(at, "result", format!("{} is {}{}", entry.id(), entry.state, because(entry.error.as_ref())));
 }
 
 fn claims(timeline: &mut Timeline, work: &Work) {

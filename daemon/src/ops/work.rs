@@ -16,6 +16,7 @@ use tailpost_mailbox::work::{
 };
 use tailpost_mailbox::{Code, MessageId, Result};
 
+use super::content::require_content;
 use super::requests::Response;
 use crate::App;
 use crate::files::snapshot_file;
@@ -59,6 +60,9 @@ pub struct Standing {
     pub hold: Option<Hold>,
     pub outcome: Option<Outcome>,
     pub handoff: Option<Handoff>,
+    /// It is a pending request whose deadline has passed, so nobody is given it unless a person requeues it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub overdue: bool,
     /// The new owner's token, from a handoff.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
@@ -69,6 +73,7 @@ pub struct Standing {
 
 impl From<Message> for Standing {
     fn from(message: Message) -> Self {
+        let overdue = message.state.is_pending() && message.is_out_of_time(Time::now());
         let mut work = message.work.unwrap_or_default();
         let attempt = work.attempts.pop();
         Self {
@@ -82,6 +87,7 @@ impl From<Message> for Standing {
             hold: work.hold,
             outcome: work.outcome,
             handoff: attempt.and_then(|attempt| attempt.handoff),
+            overdue,
             token: None,
             response: None,
         }
@@ -137,6 +143,17 @@ impl App {
         Ok(alive)
     }
 
+    /// Whether a worker has the message, or one that is running will take it.
+    pub(crate) fn has_worker_for(&self, message: &Message) -> Result<bool> {
+        if message.state != State::Ready {
+            let attempt = message.work.as_ref().and_then(|work| work.attempt());
+            return Ok(attempt.is_some_and(|attempt| attempt.run.is_some()));
+        }
+        let (config, agent) = (self.config(), message.to.agent.as_ref());
+        let takes = |worker: &Worker| worker.takes(&config, &message.sender, agent, message.wake.effective);
+        Ok(!message.is_out_of_time(Time::now()) && self.read(|db| db.running_workers())?.iter().any(takes))
+    }
+
     /// Claims the message `id`, or the agent's next. With `wait`, it waits that long for one. Safe to drop.
     pub async fn claim(
         &self,
@@ -165,7 +182,7 @@ impl App {
                 ended => return ended,
             };
             if id.is_some_and(|id| {
-                self.message(id).is_ok_and(|m| !m.state.is_pending() || m.is_past_deadline(Time::now()))
+                self.message(id).is_ok_and(|m| !m.state.is_pending() || m.is_out_of_time(Time::now()))
             }) {
                 return Err(nothing);
             }
@@ -211,6 +228,9 @@ impl App {
 
     /// A heartbeat, a release or a retry.
     pub async fn act(&self, id: &str, token: &str, act: Act) -> Result<Standing> {
+        if let Act::Retry(why) = &act {
+            require_content(why, false)?;
+        }
         let (id, token) = (id.to_owned(), token.to_owned());
         self.change(move |tx, config, now| tx.act(config, &tx.find_message(&id)?, &token, act.clone(), now))
             .await
@@ -232,7 +252,7 @@ impl App {
 
     pub async fn requeue(&self, id: &str) -> Result<Standing> {
         let id = id.to_owned();
-        self.change(move |tx, config, now| tx.requeue(config, &tx.find_message(&id)?, now))
+        self.change(move |tx, config, now| tx.run_again(config, &tx.find_message(&id)?, now))
             .await
             .map(Into::into)
     }
@@ -240,11 +260,12 @@ impl App {
     /// Gives a message its outcome, which for a tracked request is also its final response.
     pub async fn finish_work(&self, id: &str, by: By, response: Response) -> Result<Standing> {
         let message = self.message(id)?;
-        response.check_ttl(&message)?;
+        response.check(&message)?;
         if message.envelope.request.is_some() {
             self.require_replies(message.to.agent.as_ref())?;
         }
-        let (snapshot, since) = (self.snapshot(&response.files, response.ttl_hours).await?, Time::now());
+        let (snapshot, since) =
+            (self.snapshot_with(&response.files, response.ttl_hours, response.strays).await?, Time::now());
         let mut answer = Answer {
             links: response.links,
             files: snapshot.attached.clone(),

@@ -41,9 +41,14 @@ impl App {
             product: Some("tailpost".into()),
             version: Some(VERSION.into()),
             node,
-            capabilities: [Addressing::REQUESTS, Addressing::PULL, Addressing::TAILPOST]
-                .map(String::from)
-                .into(),
+            capabilities: [
+                Addressing::REQUESTS,
+                Addressing::PULL,
+                Addressing::TAILPOST,
+                Addressing::AGENT_REPORT,
+            ]
+            .map(String::from)
+            .into(),
             agents,
             roles: roles.into_iter().collect(),
             agents_total,

@@ -49,9 +49,15 @@ struct BatchReceipt {
 
 /// What a tailpost sender says beside its envelopes.
 #[derive(Clone, Copy)]
-struct Said {
+pub(super) struct Said {
     port: Option<NonZeroU16>,
     repeats: Option<usize>,
+}
+
+impl Said {
+    pub fn port(self) -> Option<u16> {
+        self.port.map(NonZeroU16::get)
+    }
 }
 
 impl From<&HeaderMap> for Said {
@@ -141,7 +147,7 @@ async fn take(
     let (Admitted { caller, config, .. }, cap, now) = (&from, from.cap(), Time::now());
     let check = |(place, bytes): (usize, &&[u8])| {
         let mut arrival = Arrival::new(config, &caller.origin, cap, bytes, now)?;
-        arrival.reply_port = said.port.map(NonZeroU16::get);
+        arrival.reply_port = said.port();
         arrival.is_first_try = said.repeats.is_some_and(|repeats| place >= repeats);
         Ok(arrival)
     };

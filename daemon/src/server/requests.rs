@@ -11,9 +11,10 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::Serialize;
 use serde_json::json;
-use tailpost_config::Time;
+use tailpost_config::{Principal, Time};
 use tailpost_mailbox::home::make_dir;
 use tailpost_mailbox::intake::Arrival;
+use tailpost_mailbox::outbox::Target;
 use tailpost_mailbox::request::{Direction, View};
 use tailpost_mailbox::{Code, Error, MessageId};
 
@@ -21,6 +22,7 @@ use super::Server;
 use super::connection::Connection;
 use super::layers::Admitted;
 use super::limits::{declared_length, read_body};
+use super::mail::Said;
 use super::reply::{self, Refusal};
 use crate::files::{Partial, Room, sync_folder, upload_file};
 
@@ -37,10 +39,12 @@ fn not_found() -> Error {
 pub(super) async fn prepare(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Refusal> {
     let body = read_body(body).await?;
-    let arrival = Arrival::new(&from.config, &from.caller.origin, from.cap(), &body, Time::now())?;
+    let mut arrival = Arrival::new(&from.config, &from.caller.origin, from.cap(), &body, Time::now())?;
+    arrival.reply_port = Said::from(&headers).port();
     let id = arrival.id().clone();
     let prepared = server.app.change(move |tx, config, now| tx.prepare(config, &arrival, now)).await?;
     let receipt =
@@ -102,6 +106,7 @@ struct Status {
 }
 
 /// With `after` and `wait`, this holds until there is a response with a higher seq.
+/// With `refused`, the asker says why it could not take the result.
 pub(super) async fn status(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
@@ -121,8 +126,16 @@ pub(super) async fn status(
         })
     };
     let mut request = read()?;
+    // The first word is enough, so that an asker cannot keep the disk busy with new ones.
+    if request.progress.state.is_final()
+        && !request.has_been_refused()
+        && let Some(reason) = query.get("refused").cloned()
+    {
+        let id = id.clone();
+        app.change(move |tx, _, now| tx.result_was_refused(&id, &reason, now)).await?;
+    }
     if let Some(after) = query.get("after").and_then(|after| after.parse::<i64>().ok()) {
-        if request.awaits_push(after) {
+        if request.is_confirmed_by(after) {
             let id = id.clone();
             app.change(move |tx, _, now| tx.confirm_polled(&id, after, now)).await?;
         }
@@ -150,4 +163,15 @@ pub(super) async fn status(
         view.response = None;
     }
     Ok(reply::json(StatusCode::OK, &Status { ok: true, request: view }))
+}
+
+impl Server {
+    /// What a peer found too large to push may be a result. A poll then takes it after all, or records why not.
+    pub(super) fn look_for_results(&self, peer: &Principal) {
+        let target = Target::Node(peer.id.clone());
+        if self.app.read(|db| db.awaits_pushes_from(&target)) == Ok(true) {
+            // If this fails, the peer is still asked at the deadline.
+            drop(self.app.write(move |tx| tx.poll_again(&target)));
+        }
+    }
 }

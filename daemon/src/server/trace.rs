@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::FutureExt;
 use tailpost_config::{NodeId, Principal, Time, text};
@@ -59,6 +60,9 @@ impl Server {
 
     pub(super) async fn trace_on(&self, connection: &Connection, refusal: &Refusal) {
         let caller = connection.caller.last().await;
+        if let Some(caller) = caller.as_ref().filter(|_| refusal.status == StatusCode::PAYLOAD_TOO_LARGE) {
+            self.look_for_results(&caller.peer);
+        }
         let stored = self.trace(connection.address.ip(), caller.as_ref().map(|caller| &caller.peer), refusal);
         // The refusal goes out even if the store is held up, which may be its very reason.
         if !refusal.status.is_server_error() {

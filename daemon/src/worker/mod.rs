@@ -1,5 +1,7 @@
 //! `work`: claims an agent's mail, and runs a command for each message.
 
+mod passed;
+mod result;
 mod run;
 
 use std::pin::pin;
@@ -16,6 +18,7 @@ use tailpost_mailbox::{Code, Error, MessageId, Result};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use self::passed::Passed;
 use crate::App;
 use crate::ops::work::{Lookout, Standing};
 use crate::serve::interruption;
@@ -70,12 +73,17 @@ impl App {
             agent: shift.agent.clone(),
             pid: std::process::id(),
             lease: shift.lease,
+            wake_only: shift.wake_only,
         };
         let lock = self.home.lock(&worker.lock_name())?;
         let registered = worker.clone();
         self.write(move |tx| tx.add_worker(&registered)).await?;
         self.tick().await?;
         self.opening_notes(&shift.agent)?.into_iter().for_each(|note| report(Report::Note(note)));
+
+        let passed = Passed::new(self, &shift.agent);
+        passed.name_new(&report);
+        let mut naming = pin!(passed.keep_naming(&report));
 
         self.set_patience(STORE_PATIENCE);
         let (abort, mut runs) = (CancellationToken::new(), FuturesUnordered::new());
@@ -94,6 +102,7 @@ impl App {
             tokio::select! {
                 biased;
                 () = &mut interrupted => break,
+                never = &mut naming => match never {},
                 Some(ended) = runs.next() => tally.handle_end(ended, &report),
                 claim = claim, if runs.len() < shift.concurrency && tally.failure.is_none() => match claim {
                     Ok(claim) => {
@@ -110,6 +119,7 @@ impl App {
                 },
             }
         }
+        passed.name_new(&report);
         if !runs.is_empty() {
             report(Report::Note(format!(
                 "Stopping. Runs get {} to finish; Ctrl-C again holds them now.",

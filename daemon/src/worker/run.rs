@@ -1,13 +1,13 @@
 //! One run of a worker's command, from its claim to its record.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use tailpost_config::Time;
 use tailpost_mailbox::home::{make_dir, private};
 use tailpost_mailbox::inbox::State;
-use tailpost_mailbox::request::RequestState;
+
 use tailpost_mailbox::work::{Act, Claim, Run, RunStatus};
 use tailpost_mailbox::{Code, Error, Result};
 use tokio::process::Command;
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Shift;
 use crate::App;
-use crate::ops::requests::Response;
+use crate::files::blocking;
 use crate::ops::work::{By, Standing};
 use crate::process::Group;
 
@@ -97,7 +97,11 @@ async fn see_through(app: &App, shift: &Shift, claim: &Claim, abort: &Cancellati
     let has_exited = !matches!(run.status, RunStatus::NotStarted | RunStatus::Interrupted);
     if shift.complete_on_exit && has_exited && is_ours && message.state != State::Done {
         let (id, by) = (claim.message.id().as_str(), By::Token(Some(claim.token.clone())));
-        let finish = async || app.finish_work(id, by.clone(), result(app, &folder, &run)?).await;
+        let finish = async || {
+            let (config, folder, error) = (app.config(), folder.clone(), run.error.clone());
+            let result = blocking(move || super::result::collect(&config, &folder, error.as_deref())).await?;
+            app.finish_work(id, by.clone(), result).await
+        };
         if let Err(error) = patiently(abort, finish).await {
             (run.status, run.error) =
                 (RunStatus::Failed, Some(format!("its result could not be stored: {error}")));
@@ -193,31 +197,11 @@ fn command(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result<Com
         .stderr(output("stderr")?);
     command.env("TAILMSG_MSG_ID", message.id().as_str()).env("TAILMSG_MSG_PATH", app.write_record(message)?);
     command.env("TAILMSG_AGENT", shift.agent.as_str()).env("TAILPOST_HOME", app.home.path());
+    command.env("TAILPOST_AGENT", shift.agent.as_str());
     command.env("TAILPOST_CLAIM_ID", message.id().as_str()).env("TAILPOST_CLAIM_TOKEN", &claim.token);
     command
         .env("TAILPOST_FILES", app.home.message_dir(message.id()).join("files"))
         .env("TAILPOST_RESULT_FILES", folder.join("files"))
         .env("PATH", search_path());
     Ok(command)
-}
-
-/// Standard output as the result's text. Output that is too long for a message, or not text, goes as a file.
-fn result(app: &App, folder: &Path, run: &Run) -> Result<Response> {
-    let stdout = folder.join("stdout");
-    let mut files: Vec<PathBuf> =
-        fs_err::read_dir(folder.join("files"))?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
-    files.sort();
-    let room = app.config().max_msg_bytes.saturating_sub(1024 + 512 * files.len());
-    let text = (fs_err::metadata(&stdout)?.len() <= room as u64)
-        .then(|| fs_err::read_to_string(&stdout).ok())
-        .flatten();
-    let text = text.filter(|text| serde_json::json!(text).to_string().len() <= room).unwrap_or_else(|| {
-        files.push(stdout);
-        "The output is in the file stdout.".into()
-    });
-    let (state, text) = match &run.error {
-        None => (RequestState::Completed, text),
-        Some(error) => (RequestState::Failed, format!("{error}\n{text}").trim_end().into()),
-    };
-    Ok(Response { files, ..Response::new(state, text) })
 }

@@ -1,13 +1,15 @@
 //! One delivery attempt: what is recorded before it, and what its answer means.
 
-use tailpost_config::Time;
+use tailpost_config::{AgentName, Time, WakeLevel};
 
 use super::{Delivery, LineId};
 use crate::aside::Kind;
 use crate::envelope::Upload;
 use crate::history::Event;
 use crate::intake::WakeReport;
+use crate::request::Skew;
 use crate::store::{Json, Row};
+use crate::wakes::nearest_agent;
 use crate::{Envelope, MessageId, Result, Tx};
 
 /// The two ends of a line as they are named right now, and what the far one understands.
@@ -22,6 +24,9 @@ pub struct Addressing {
     pub capabilities: Vec<String>,
     /// Who gets the mail that names no agent there.
     pub default_agent: Option<String>,
+    /// All its agents, if it lists them all and its receipts would not tell of an unknown one.
+    pub agents: Option<Vec<AgentName>>,
+    pub skew: Skew,
     /// The peer would not even say what it understands, for this reason.
     pub refusal: Option<String>,
 }
@@ -30,6 +35,8 @@ impl Addressing {
     pub const TAILPOST: &str = "tailpost-v1";
     pub const REQUESTS: &str = "request-lifecycle-v1";
     pub const PULL: &str = "request-pull-v1";
+    /// Its receipts say whether the agent exists.
+    pub const AGENT_REPORT: &str = "agent-report-v1";
     pub const BATCH_ENVELOPES: usize = 1000;
     pub const BATCH_BYTES: usize = 4 << 20;
 
@@ -68,7 +75,20 @@ impl Addressing {
         let from = if stable || envelope.is_pull() { &self.from_stable } else { &self.from_name };
         envelope.from.clone_from(from);
         envelope.to.clone_from(if stable { &self.to_stable } else { &self.to_name });
-        envelope.locate_files(&self.from_name, self.from_port, files_expire);
+        envelope.locate_files(
+            &self.from_name,
+            self.from_port,
+            files_expire.map(|at| self.skew.their_time(at)),
+        );
+    }
+
+    /// What the peer would report, if it could, of a message for an agent that it does not list.
+    fn stranding(&self, envelope: &Envelope) -> Option<WakeReport> {
+        let listed = self.agents.as_ref().filter(|_| envelope.response.is_none())?;
+        let agent = envelope.agent_name().filter(|agent| !listed.contains(agent))?;
+        let effective = envelope.wake.unwrap_or_default().min(WakeLevel::Batch);
+        let nearest = nearest_agent(&agent, listed).filter(|near| listed.contains(near));
+        Some(WakeReport { effective, ..WakeReport::default() }.for_unknown(&agent, nearest))
     }
 }
 
@@ -85,6 +105,20 @@ pub struct Parcel {
     pub uploads: Option<Vec<Upload>>,
     /// An earlier attempt may have arrived.
     pub doubtful: bool,
+    /// Set if the peer's list of agents lacks its recipient.
+    stranding: Option<WakeReport>,
+}
+
+impl Parcel {
+    /// What is known of waking, given what the peer said when it took this.
+    fn wake(&self, reported: Option<&WakeReport>) -> Option<WakeReport> {
+        match (self.stranding.clone(), reported.cloned()) {
+            (Some(ours), Some(theirs)) => {
+                Some(WakeReport { effective: theirs.effective, reason: theirs.reason, ..ours })
+            }
+            (ours, theirs) => ours.or(theirs),
+        }
+    }
 }
 
 /// Which of a line's entries an attempt may take.
@@ -133,6 +167,7 @@ fn read_parcel(row: &Row<'_>) -> Result<(Parcel, Envelope)> {
         doubtful: row.get(3)?,
         attempts: row.get::<u32>(4)?.saturating_add(1),
         strand: row.get(5)?,
+        stranding: None,
     };
     Ok((parcel, row.json(2)?))
 }
@@ -174,6 +209,8 @@ impl Tx<'_> {
                 self.end(&parcel.id, Delivery::Refused, Some(obstacle), now)?;
                 continue;
             }
+            let is_moved = self.fit_to_clock(seq, &mut envelope, ends.skew)?;
+            parcel.stranding = ends.stranding(&envelope);
             if (!parcel.doubtful || !envelope.is_addressed()) && envelope.response.is_none() {
                 let ttl = if envelope.fetch.is_some() { self.offer_ttl(&parcel.id)? } else { None };
                 ends.address(&mut envelope, ttl.map(|ttl| now + ttl));
@@ -186,11 +223,27 @@ impl Tx<'_> {
             }
             let start = "UPDATE outbox SET maybe_delivered = maybe_delivered OR ?3, attempts = ?4, envelope = ?2 WHERE seq = ?1";
             self.run(start, (seq, &parcel.json, !envelope.is_pull(), parcel.attempts))?;
+            if is_moved {
+                self.note_skew(&parcel.id, ends.skew)?;
+            }
             if parcels.push_mut(parcel).uploads.is_some() {
                 break;
             }
         }
         Ok(parcels)
+    }
+
+    /// Writes a request's `ts` in the time of the peer, which counts the deadline from it. Gives whether that
+    /// changed it. It is done only once for an addressee, because the steps of a pull request must agree.
+    fn fit_to_clock(&self, seq: i64, envelope: &mut Envelope, skew: Skew) -> Result<bool> {
+        let Some(written) = envelope.deadline().filter(|_| !envelope.is_addressed()) else {
+            return Ok(false);
+        };
+        let ours =
+            self.one("SELECT expires_at FROM outbox WHERE seq = ?1", [seq], |row| row.maybe_time(0))?;
+        let theirs = skew.their_time(ours.flatten().unwrap_or(written));
+        envelope.ts = theirs - written.since(envelope.ts);
+        Ok(theirs != written)
     }
 
     /// Records that a pull request is about to be committed. Gives `false` if it has left the queue meanwhile.
@@ -208,7 +261,7 @@ impl Tx<'_> {
         now: Time,
     ) -> Result<()> {
         let mut is_set_back = false;
-        for (Parcel { id, attempts, doubtful, .. }, verdict) in parcels.iter().zip(verdicts) {
+        for (parcel @ Parcel { id, attempts, doubtful, .. }, verdict) in parcels.iter().zip(verdicts) {
             if matches!(verdict, Verdict::Refused(_) | Verdict::Later(_)) && !doubtful {
                 // Unless another courier has tried it since.
                 self.run(
@@ -217,7 +270,7 @@ impl Tx<'_> {
                 )?;
             }
             match verdict {
-                Verdict::Delivered(wake) => self.delivered(id, wake.as_ref(), now)?,
+                Verdict::Delivered(wake) => self.delivered(id, parcel.wake(wake.as_ref()).as_ref(), now)?,
                 Verdict::Refused(error) => self.end(id, Delivery::Refused, Some(error), now)?,
                 Verdict::Later(error) | Verdict::Unknown(error) => {
                     is_set_back = true;

@@ -175,6 +175,11 @@ impl Entry {
         &self.envelope.id
     }
 
+    /// A tracked request's deadline by our clock. Its envelope may be written in the peer's time.
+    pub fn deadline(&self) -> Option<Time> {
+        self.envelope.deadline().map(|written| self.expires_at.unwrap_or(written))
+    }
+
     pub fn may_have_arrived(&self) -> bool {
         self.state == Delivery::Delivered || self.maybe_delivered
     }

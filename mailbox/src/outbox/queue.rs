@@ -115,7 +115,7 @@ impl Tx<'_> {
         if entry.envelope.from.is_empty() {
             return Err(Code::NotFound.because(format!("{} has been pruned", entry.id())));
         }
-        if entry.envelope.deadline().is_some_and(|deadline| now >= deadline) {
+        if entry.deadline().is_some_and(|deadline| now >= deadline) {
             return Err(Code::WrongState
                 .because(format!("the deadline of {} has passed", entry.id()))
                 .hint("send a new request"));
@@ -124,7 +124,7 @@ impl Tx<'_> {
             if entry.envelope.file_count() > 0 {
                 self.stop_offer_clock(entry.id())?;
             }
-            let expires_at = entry.envelope.deadline().unwrap_or(now + config.outbox_give_up.0);
+            let expires_at = entry.deadline().unwrap_or(now + config.outbox_give_up.0);
             self.run(
                 "UPDATE outbox SET state = 'queued', error = NULL, ended_at = NULL, expires_at = ?2 WHERE seq = ?1",
                 (entry.seq, expires_at.millis()),

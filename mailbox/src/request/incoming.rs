@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use tailpost_config::wake::AgentStatus;
 use tailpost_config::{Config, Period, Time, WakeLevel};
 
-use super::{Direction, Request, RequestState};
+use super::{Direction, Refusal, Request, RequestState};
 use crate::envelope::{Answering, Ext, Transport};
 use crate::files::Attached;
 use crate::inbox::Message;
@@ -99,7 +99,9 @@ impl Tx<'_> {
         self.save_request(&request)?;
         Ok(match () {
             () if arrival.to.status == AgentStatus::Unknown => {
-                Some(Answer::new(RequestState::Rejected, "The receiving machine has no such agent."))
+                let guess = arrival.nearest_agent.as_ref().map(|near| format!(" Did you mean '{near}'?"));
+                let text = format!("The receiving machine has no such agent.{}", guess.unwrap_or_default());
+                Some(Answer::new(RequestState::Rejected, text))
             }
             () if config.agent(arrival.to.agent.as_ref()).allow_replies => None,
             () => Some(Answer::new(
@@ -196,10 +198,11 @@ impl Tx<'_> {
 
     /// An asker that polls for news after the latest response has all that it needs of them.
     pub fn confirm_polled(&mut self, id: &MessageId, after: i64, now: Time) -> Result<()> {
-        let Some(mut request) = self.request(id, Direction::Incoming)?.filter(|r| r.awaits_push(after))
-        else {
+        let request = self.request(id, Direction::Incoming)?;
+        let Some(mut request) = request.filter(|request| request.is_confirmed_by(after)) else {
             return Ok(());
         };
+        request.notes.refusal = self.refusal(&request)?.map(|refusal| Refusal { overcome: true, ..refusal });
         for response in std::mem::take(&mut request.notes.queued) {
             if let Some(entry) = self.entry(&response)?.filter(|entry| entry.state != Delivery::Delivered) {
                 self.delivered(entry.id(), None, now)?;
@@ -246,9 +249,9 @@ impl Tx<'_> {
 }
 
 impl Request {
-    /// Whether a poll for news after `seq` makes pushing its responses needless.
-    pub fn awaits_push(&self, seq: i64) -> bool {
-        seq >= self.progress.seq && !self.notes.queued.is_empty()
+    /// Whether a poll for news after `seq` settles a doubt that its responses have arrived.
+    pub fn is_confirmed_by(&self, seq: i64) -> bool {
+        seq >= self.progress.seq && (!self.notes.queued.is_empty() || self.stands_refused())
     }
 }
 

@@ -1,13 +1,17 @@
 //! Tracked requests, as the asker and the answerer each store them.
 
+mod clock;
 mod incoming;
 mod outgoing;
 mod progress;
+mod refusal;
 mod staging;
 mod view;
 
+pub use clock::Skew;
 pub use incoming::{Answer, Responded};
 pub use progress::{Progress, RequestState};
+pub use refusal::Refusal;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -71,6 +75,11 @@ pub(crate) struct Notes {
     /// How far ahead of ours the peer's clock has shown itself to be.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds_ahead: Option<u64>,
+    /// By how much the request's `ts` was moved to fit the peer's clock.
+    #[serde(skip_serializing_if = "Skew::is_zero")]
+    pub skew: Skew,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
     /// The answerer's responses that were put in the outbox.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub queued: Vec<MessageId>,
@@ -125,6 +134,11 @@ impl Request {
 
     pub fn is_overdue(&self, now: Time) -> bool {
         now >= self.deadline && !self.progress.state.is_final()
+    }
+
+    /// Whether a response has come unasked.
+    pub fn has_been_pushed_to(&self) -> bool {
+        self.notes.pushed
     }
 
     fn next_seq(&self) -> i64 {

@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 use tailpost_config::wake::Decision;
 use tailpost_config::{Config, Time, WakeLevel};
 
+use super::clock::IN_FLIGHT;
 use super::{Direction, Request, RequestState};
 use crate::aside::Kind;
 use crate::envelope::Answering;
@@ -17,8 +18,6 @@ use crate::restore::Restored;
 use crate::store::Meta;
 use crate::{Code, Db, Envelope, MessageId, Result, Tx};
 
-/// How long after the deadline an answer made in time may still be on its way.
-const IN_FLIGHT: Duration = Duration::from_secs(2);
 /// The longest that a peer is tried before a timeout is stored. A laptop that has just woken needs a while.
 const LONGEST_ASKING: Duration = Duration::from_secs(30);
 /// With no daemon, nothing may ask for a long time.
@@ -196,7 +195,8 @@ impl Tx<'_> {
         if entry.state != Delivery::Delivered {
             self.delivered(entry.id(), None, now)?;
         }
-        if request.progress.handle_response(&response.id, answering.state, answering.seq, response.ts) {
+        let given_at = request.notes.skew.our_time(response.ts);
+        if request.progress.handle_response(&response.id, answering.state, answering.seq, given_at) {
             request.latest = Some(RawValue::from_string(arrival.json.clone())?);
         }
         let ahead = response.ts.since(now);
@@ -208,6 +208,9 @@ impl Tx<'_> {
         request.poll = (!is_final && (arrival.door == Door::Polled || request.ask_until.is_some()))
             .then_some(entry.line.id);
         request.due_at = request.due_at.filter(|_| !is_final);
+        if let Some(refusal) = &mut request.notes.refusal {
+            refusal.overcome = is_final;
+        }
         self.notify(config, &mut request, &entry, now)?;
         self.save_request(&request)?;
         Ok(Accepted::quiet(response.id.clone()))
@@ -228,7 +231,8 @@ impl Tx<'_> {
         if !duplicate && overtaken.len() < MOST_KEPT {
             overtaken.push(response.id.clone());
         }
-        request.progress.handle_response(&response.id, answering.state, answering.seq, response.ts);
+        let given_at = request.notes.skew.our_time(response.ts);
+        request.progress.handle_response(&response.id, answering.state, answering.seq, given_at);
         self.save_request(&request)?;
         Ok(Accepted { duplicate, ..Accepted::quiet(response.id.clone()) })
     }
@@ -266,10 +270,17 @@ impl Tx<'_> {
     }
 
     /// Tells the asking agent of each new ending. The notice holds none of the peer's words.
-    fn notify(&mut self, config: &Config, request: &mut Request, entry: &Entry, now: Time) -> Result<()> {
+    pub(super) fn notify(
+        &mut self,
+        config: &Config,
+        request: &mut Request,
+        entry: &Entry,
+        now: Time,
+    ) -> Result<()> {
         let ending = match request.progress.state {
             state if state.is_final() => state.to_string(),
             _ if entry.never_arrived() => format!("never ran (it was {})", entry.state),
+            _ if request.stands_refused() => "this machine has refused its result".into(),
             RequestState::TimedOut => "timed out, and its outcome is unknown".into(),
             _ => return Ok(()),
         };

@@ -45,7 +45,7 @@ impl RequestState {
     }
 }
 
-/// Times are the responder's, so they do not depend on when a response happened to arrive.
+/// Times are when each response was given, so they do not depend on when it happened to arrive.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {

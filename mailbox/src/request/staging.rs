@@ -74,7 +74,7 @@ impl Tx<'_> {
     /// Reserves a pull request's id and room for its files.
     pub fn prepare(&mut self, config: &Config, arrival: &Arrival, now: Time) -> Result<Prepared> {
         let envelope = &arrival.envelope;
-        let Some(deadline) = envelope.deadline().filter(|_| envelope.is_pull()) else {
+        let Some(deadline) = arrival.deadline(now).filter(|_| envelope.is_pull()) else {
             return Err(Code::Conflict.because("only a pull request can be prepared"));
         };
         if self.repeat_of(arrival)?.is_some() {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use tailpost_config::{Time, WakeLevel};
 
-use super::{Direction, Request, RequestState};
+use super::{Direction, Refusal, Request, RequestState, Skew};
 use crate::envelope::Transport;
 use crate::intake::WakeReport;
 use crate::outbox::{Delivery, Entry};
@@ -69,9 +69,20 @@ pub struct View {
     pub error: Option<String>,
     /// How far the peer's clock is known to be ahead of this machine's.
     pub peer_clock_ahead_seconds: Option<u64>,
+    /// By how much its times were moved to fit the peer's clock.
+    #[serde(skip_serializing_if = "Skew::is_zero")]
+    pub clock_shift_seconds: Skew,
+    /// The asker has refused its result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Refusal>,
 }
 
 impl View {
+    /// Why the asker has refused its result, unless it has taken that since.
+    pub fn refused_for(&self) -> Option<&str> {
+        self.refusal.as_ref().filter(|refusal| !refusal.overcome).map(|refusal| refusal.reason.as_str())
+    }
+
     /// The latest response.
     pub fn answer(&self) -> Option<Envelope> {
         serde_json::from_str(self.response.as_ref()?.get()).ok()
@@ -91,6 +102,7 @@ impl Db<'_> {
             let (peer, wake) = (message.sender_name(), message.wake_report());
             (None, message.envelope, peer, port, Some(wake))
         };
+        let refusal = self.refusal(&request)?;
         let (overdue, progress) = (request.is_overdue(now), request.progress);
         Ok(View {
             id: request.id,
@@ -122,6 +134,8 @@ impl Db<'_> {
             wake_requested: envelope.wake.unwrap_or_default(),
             error: entry.and_then(|entry| entry.error),
             peer_clock_ahead_seconds: request.notes.seconds_ahead,
+            clock_shift_seconds: request.notes.skew,
+            refusal,
             agent: envelope.agent,
             from_agent: envelope.from_agent,
         })

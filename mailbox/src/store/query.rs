@@ -88,6 +88,8 @@ pub enum Meta {
     Me,
     /// Which session each agent is.
     Sessions,
+    /// The agents that have ever had a worker.
+    WorkedFor,
     /// What agents had before their bridges were installed.
     BeforeBridges,
     /// When the store was copied for a backup. Only the copy has it, until that is first opened.

@@ -7,6 +7,7 @@ use tailpost_config::{AgentName, Time, WakeLevel};
 
 use crate::account::Account;
 use crate::inbox::State;
+use crate::work::Worker;
 use crate::{Origin, Result, Tx};
 
 #[derive(Default)]
@@ -18,6 +19,8 @@ pub(crate) struct Tally {
     origin: Option<(String, String, i64)>,
     /// When the store last went back, once that has been looked up.
     pub restored_at: OnceCell<Option<Time>>,
+    /// The workers that are running, once they have been looked up.
+    pub workers: Option<Vec<Worker>>,
 }
 
 /// A lane that this transaction has used, and how its count has changed.

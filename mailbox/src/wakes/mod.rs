@@ -1,9 +1,11 @@
 //! The duty to run an agent's adapter, and the count behind the rate limit.
 
 mod bridges;
+mod report;
 
 use std::time::Duration;
 
+pub use report::{WakeReport, nearest_agent};
 use rusqlite::params;
 use serde::Serialize;
 use tailpost_config::wake::PeerCap;
@@ -197,6 +199,15 @@ impl Tx<'_> {
     /// Asks for one more run of the adapter, whatever the policy and the last run said.
     pub fn wake_again(&mut self, config: &Config, message: &Message, now: Time) -> Result<()> {
         message.require_whole()?;
+        let id = message.id();
+        if self.is_finished_request(message)? {
+            return Err(Code::WrongState
+                .because(format!("{id} is a request that is finished, so a wake could only repeat its work"))
+                .hint(format!("see `tailpost request status {id}`; to have it done again, send a new one")));
+        }
+        if message.state == State::Response {
+            return Err(Code::WrongState.because(format!("{id} is a response, which wakes nobody")));
+        }
         let Some(adapter) = config.adapter_for_kind(message.to.agent.as_ref(), message.envelope.kind())
         else {
             let (whom, flag) = match &message.to.agent {
@@ -209,6 +220,11 @@ impl Tx<'_> {
         };
         self.owe_wake(message.seq, message.agent(), adapter, 1, now)?;
         self.run("UPDATE wakes SET by_hand = 1 WHERE seq = ?1", [message.seq]).map(drop)
+    }
+
+    fn is_finished_request(&self, message: &Message) -> Result<bool> {
+        let request = self.incoming(message)?;
+        Ok(request.is_some_and(|request| request.progress.state.is_final() || message.state == State::Done))
     }
 
     /// Records that an attempt is about to start. Gives `None` if none should.
@@ -230,7 +246,10 @@ impl Tx<'_> {
             _ if message.state != State::Ready && !by_hand => {
                 (WakeState::Skipped, format!("it was already {}", message.state))
             }
-            _ if message.is_past_deadline(now) && !by_hand => {
+            _ if by_hand && self.is_finished_request(&message)? => {
+                (WakeState::Skipped, "the request was finished".into())
+            }
+            _ if message.is_out_of_time(now) && !by_hand => {
                 (WakeState::Skipped, "the request was overdue".into())
             }
             _ if !by_hand && message.sender.peer().is_some_and(is_refused) => {

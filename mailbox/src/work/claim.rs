@@ -3,8 +3,9 @@
 use std::collections::hash_map::{Entry, HashMap};
 
 use rusqlite::params;
-use tailpost_config::{AgentName, Config, Period, Time, access};
+use tailpost_config::{AgentName, Config, Period, Time};
 
+use super::workers::Bar;
 use super::{Attempt, Run};
 use crate::aside::Kind;
 use crate::files::new_token;
@@ -63,7 +64,9 @@ impl Db<'_> {
                 AND (r.deadline <= ?4 OR r.due_at IS NULL
                     -- Someone has said that it is running, without having claimed it.
                     OR iif(json_valid(r.progress), r.progress ->> 'state', '') = 'running'
-                        AND m.seq NOT IN (SELECT seq FROM work)))
+                        AND m.seq NOT IN (SELECT seq FROM work))
+                AND NOT EXISTS (SELECT 1 FROM work w WHERE w.seq = m.seq
+                    AND iif(json_valid(w.record), w.record ->> 'outlasts_deadline', 0)))
             ORDER BY m.seq";
         let mut barred = HashMap::new();
         let mut unless_barred = |row: Row<'_>| {
@@ -89,16 +92,11 @@ impl Db<'_> {
         Ok(None)
     }
 
-    /// Running a command is more than storing a message, so the rules are applied again, as they are now.
     fn is_barred(&self, config: &Config, agent: Option<&AgentName>, origin: i64) -> Result<bool> {
         let sql = "SELECT identity FROM origins WHERE id = ?1";
         // Mail whose origin cannot be read is not claimed either, but set aside.
         let sender = self.all_readable(sql, [origin], |row| row.json::<Sender>(0))?.pop();
-        Ok(sender.as_ref().and_then(Sender::peer).is_some_and(|peer| {
-            config.agent(agent).accept_from.is_none()
-                || access::admit(config, peer).is_err()
-                || access::accept(config, peer, agent).is_err()
-        }))
+        Ok(sender.is_some_and(|sender| Bar::against(config, agent, &sender).is_some()))
     }
 
     /// Fails if a message other than `own` has the resource.
@@ -149,12 +147,16 @@ impl Tx<'_> {
         if claimant.agent.is_some() && message.to.agent.is_some() && message.to.agent != claimant.agent {
             return Err(Code::WrongState.because(format!("{} is for @{}", message.id(), message.agent())));
         }
-        if self
-            .incoming(message)?
-            .is_some_and(|request| request.progress.has_ended() || now >= request.deadline)
-        {
-            return Err(Code::NothingToClaim
-                .because(format!("{} is a request that is overdue or finished", message.id())));
+        if let Some(request) = self.incoming(message)? {
+            let id = message.id();
+            if request.progress.state.is_final() {
+                return Err(Code::NothingToClaim.because(format!("{id} is a request that is finished")));
+            }
+            if (request.progress.has_ended() || now >= request.deadline) && !message.outlasts_deadline() {
+                return Err(Code::NothingToClaim
+                    .because(format!("{id} is a request that is overdue"))
+                    .hint(format!("`tailpost resolve {id} --requeue` has it done late")));
+            }
         }
         let token = new_token();
         let attempt = Attempt::new(claimant.lease, claimant.resource_key.clone(), claimant.run.clone(), now);

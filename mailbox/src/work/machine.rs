@@ -21,6 +21,9 @@ pub struct Work {
     pub retry_at: Option<Time>,
     /// Attempts that have counted towards `max_attempts` since a person last requeued it.
     pub failures: u32,
+    /// It is a request that a person has requeued, so it is handed out even when it is overdue.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub outlasts_deadline: bool,
     /// The one token that may act. It outlives its lease, until a new claim or a person's decision.
     #[serde(skip)]
     pub(super) token: Option<String>,

@@ -12,7 +12,7 @@ pub use machine::{Act, Work};
 pub use model::{Attempt, Ending, Handoff, HandoffState, Hold, HoldReason, Outcome, Run, RunStatus};
 use rusqlite::params;
 use tailpost_config::{Agent, Config, Time};
-pub use workers::Worker;
+pub use workers::{Bar, PassedOver, Worker};
 
 use crate::aside::Kind;
 use crate::inbox::{Message, State};
@@ -165,8 +165,21 @@ impl Tx<'_> {
         self.step(config, message, now, |work, state, agent| work.handle_act(state, token, act, agent, now))
     }
 
-    pub fn requeue(&mut self, config: &Config, message: &Message, now: Time) -> Result<Message> {
+    pub(crate) fn requeue(&mut self, config: &Config, message: &Message, now: Time) -> Result<Message> {
         self.step(config, message, now, |work, state, _| work.handle_resolve(state, None, now))
+    }
+
+    /// A person's decision that one message is to be done again. For a request it outweighs the deadline.
+    pub fn run_again(&mut self, config: &Config, message: &Message, now: Time) -> Result<Message> {
+        let request = self.incoming(message)?;
+        self.step(config, message, now, |work, state, _| {
+            let state = work.handle_resolve(state, None, now)?;
+            if request.as_ref().is_some_and(|request| request.progress.state.is_final()) {
+                return Err(Code::WrongState.because("it already has its result"));
+            }
+            work.outlasts_deadline = request.is_some();
+            Ok(state)
+        })
     }
 
     /// Takes back a claim whose run never began, through no fault of the message.

@@ -1,6 +1,7 @@
 //! `doctor`: checks, each with a stable code and a fix.
 
 mod addressees;
+mod mail;
 mod store;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -317,7 +318,7 @@ impl App {
             .filter(|skew| *skew >= NOTABLE_SKEW)
         {
             let message = format!(
-                "{peer}'s clock is about {} s from this machine's, which shifts every deadline",
+                "{peer}'s clock is about {} s from this machine's, which can shift the deadlines of its requests",
                 skew.as_secs()
             );
             found.warn("clock_skew", message, "switch on time synchronisation on both");

@@ -7,7 +7,7 @@ use super::{Finding, Findings};
 use crate::App;
 
 /// Of many findings of one kind, only so many are spelled out.
-const MOST_NAMED: usize = 50;
+pub(super) const MOST_NAMED: usize = 50;
 
 impl App {
     pub(super) async fn check_store(&self, found: &mut Findings) {
@@ -28,7 +28,8 @@ impl App {
         if let Err(damage) = self.read(|db| db.check_pages(true)) {
             return found.0.push(Finding::damaged_store(&damage));
         }
-        if let Err(error) = self.check_rows(found).await.and_then(|()| self.check_senders(found)) {
+        let checked = self.check_rows(found).await.and_then(|()| self.check_senders(found));
+        if let Err(error) = checked.and_then(|()| self.check_mail(found)) {
             found.0.push(Finding::of(
                 "store_unchecked",
                 &error,
