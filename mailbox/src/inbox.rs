@@ -77,6 +77,8 @@ pub struct Message {
     pub deadline: Option<Time>,
     /// It has files, and all of them are here and verified.
     pub files_fetched: bool,
+    /// Where its files go, while some are missing.
+    unfetched_in: Option<std::path::PathBuf>,
     /// `None` until it is claimed or has an outcome.
     pub work: Option<Work>,
     /// The port of the sender's own daemon, if it said.
@@ -109,6 +111,7 @@ impl Message {
         let reason = faults.or_none(row.get::<Option<String>>(9)).flatten();
         let reason = reason.map_or(Decision::AS_REQUESTED.into(), Into::into);
         let status = faults.or_none(row.parse(6)).unwrap_or(AgentStatus::Unknown);
+        let files_fetched = row.count(18)? > 0;
         Ok(Self {
             seq: row.get(0)?,
             json,
@@ -122,7 +125,9 @@ impl Message {
             acked_at: row.maybe_time(11)?,
             deadline: row.maybe_time(30)?.or(envelope.deadline()).filter(|_| envelope.request.is_some()),
             wake_delivery: faults.or_none(Wake::read(row, 12)).flatten(),
-            files_fetched: row.count(18)? > 0,
+            files_fetched,
+            unfetched_in: (!files_fetched && envelope.file_count() > 0)
+                .then(|| home.message_dir(&id).join("files")),
             work: faults
                 .or_none(Work::read(row, 19))
                 .flatten()
@@ -152,6 +157,12 @@ impl Message {
         Err(Cause::Row
             .because(fault)
             .hint(format!("it is set aside; `tailpost ack {}` dismisses it", self.id())))
+    }
+
+    /// How many of its files are here. A file gets its name only once it is verified.
+    pub fn files_here(&self) -> usize {
+        let Some(folder) = &self.unfetched_in else { return self.envelope.file_count() };
+        self.envelope.attachments().iter().filter(|file| folder.join(&file.name).is_file()).count()
     }
 
     /// Whether files are missing that their sender no longer offers.

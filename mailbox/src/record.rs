@@ -101,7 +101,8 @@ pub struct InboxRow<'a> {
     pub acked: bool,
     pub wake_failed: bool,
     pub files: usize,
-    pub files_fetched: bool,
+    /// How many of them are here.
+    pub files_fetched: usize,
     /// Some are missing, and the sender no longer offers them.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub files_lapsed: bool,
@@ -191,7 +192,7 @@ impl Message {
             acked: self.acked_at.is_some(),
             wake_failed: self.wake_delivery.as_ref().is_some_and(|wake| wake.state.is_trouble()),
             files: envelope.file_count(),
-            files_fetched: self.files_fetched,
+            files_fetched: self.files_here(),
             files_lapsed: self.files_lapsed(now),
             set_aside: self.set_aside(),
             reply_to: envelope.reply_to.as_ref(),

@@ -101,7 +101,7 @@ fn files_arrive_as_they_were_when_sent_by_every_route() {
         assert!(contents(receiver, &id) == files.map(|(_, bytes)| bytes), "{command}");
         assert_eq!(named(receiver, &id), ["50% #1_", "_same", "empty", "large", "same", &cjk]);
     }
-    assert!(server.rows("inbox").iter().all(|row| row["files"] == 6 && row["files_fetched"] == true));
+    assert!(server.rows("inbox").iter().all(|row| row["files"] == 6 && row["files_fetched"] == 6));
 
     let first = server.rows("inbox")[0]["id"].as_str().unwrap().to_owned();
     assert_eq!(contents(&laptop, &server.id(&format!("reply {first} back --file large"))), [b"edited"]);
@@ -217,7 +217,7 @@ fn a_file_changed_in_transit_never_gets_its_name() {
             "shaky: its size or SHA-256",
         );
         assert_eq!(named(&server, &id), ["sound"]);
-        assert_eq!(server.rows("inbox")[0]["files_fetched"], false);
+        assert_eq!(server.rows("inbox")[0]["files_fetched"], 1);
     }
     assert_eq!(contents(&server, &id), [b"good"; 2]);
 }
@@ -300,15 +300,15 @@ fn the_daemon_prefetches_within_its_budget_and_from_the_usual_port() {
     let whole = offer(&old, &server, &[("only", ":7766/f/t/only", b"data")]);
     eventually("a failed try", || !old.mock.seen("GET /f/").is_empty());
     away.store(false, Ordering::SeqCst);
-    eventually("the prefetch", || server.rows("inbox")[0]["files_fetched"] == true);
+    eventually("the prefetch", || server.rows("inbox")[0]["files_fetched"] == 1);
 
     let places = [("odd", ":8080/f/t/odd"), ("a", ":7766/f/t/a"), ("b", ":7766/f/t/b"), ("c", ":7766/f/t/c")];
     let partly = offer(&old, &server, &places.map(|(name, place)| (name, place, &b"data"[..])));
     // A sender's messages are taken one at a time, so this one shows that the other is done with.
     offer(&old, &server, &[("last", ":7766/f/t/last", b"data")]);
-    eventually("the last", || server.rows("inbox")[2]["files_fetched"] == true);
+    eventually("the last", || server.rows("inbox")[2]["files_fetched"] == 1);
     assert_eq!(named(&server, &partly), ["a", "b"]);
-    assert_eq!(server.rows("inbox")[1]["files_fetched"], false);
+    assert_eq!(server.rows("inbox")[1]["files_fetched"], 2);
     assert_eq!(contents(&server, &partly), [b"data"; 4]);
 
     drop(old);

@@ -224,7 +224,9 @@ fn a_body_of_20_mb_goes_as_a_file_to_both_machines() {
     let extra = json!({"issue": {"title": "big", "body": text}, "padding": "x".repeat(20_000_000)});
     let body = by("octocat", "opened", &extra).to_string();
     hub.deliver("gh", "issues", body.as_bytes());
-    eventually("the files", || hub.rows("inbox").iter().any(|row| row["files_fetched"] == true));
+    eventually("the files", || {
+        hub.rows("inbox").iter().any(|row| row["files"] != 0 && row["files_fetched"] == row["files"])
+    });
     for machine in [&hub.machine, &studio] {
         let id = mail(machine, 1, "id").remove(0);
         let files = machine.rows(&format!("fetch {id}"));

@@ -162,7 +162,11 @@ impl Old {
         let before = contents(&self.folder);
         let lists = || ["inbox", "outbox", "request list"].map(|list| self.beta.json(list));
         let (first, listed) = (self.beta.json("import old"), lists());
-        assert_eq!(added(&self.beta.json("import old")), [0; 4]);
+        let second = self.beta.json("import old");
+        assert_eq!(
+            (added(&second), [&second["updated"], &second["sessions"]]),
+            ([&json!(0); 4], [&json!(0); 2])
+        );
         assert_eq!(lists(), listed);
         assert!(contents(&self.folder) == before, "the source has changed");
         first
@@ -177,7 +181,7 @@ impl Old {
 fn the_config_the_inbox_and_its_files_come_over_and_wake_nobody() {
     let old =
         Old::new(&json!({"on_message": ["/bin/sh", "-c", "echo $TAILMSG_MSG_ID >> woken"], "colour": "red"}));
-    let failed = json!({"wake_delivery": {"adapter": "exec", "agent": "codex", "ok": false, "attempts": 3, "at": old.now}});
+    let failed = json!({"wake_delivery": {"adapter": "exec", "agent": "codex", "ok": false, "attempts": 3, "at": old.now, "error": "exit 9"}});
     old.store(&old.early_record(&old.envelope("a-oldest", [ALPHA, BETA], &json!({})), &json!({})));
     old.store(&merged(old.record("b-was-acked", &json!({}), "batch"), &json!({"acked_at": old.now})));
     old.store(&old.record("c-archived", &json!({"wake": "none"}), "none"));
@@ -196,7 +200,9 @@ fn the_config_the_inbox_and_its_files_come_over_and_wake_nobody() {
     let beta = &old.beta;
     let states: Vec<_> = beta.rows("inbox --agent codex").iter().map(|row| row["state"].clone()).collect();
     assert_eq!(states, ["ready", "done", "archived", "ready", "ready", "ready"]);
-    assert_eq!([&row(beta, "e-unwoken")["wake_failed"], &row(beta, "f-report")["files_fetched"]], [true; 2]);
+    assert_eq!(row(beta, "e-unwoken")["wake_failed"], true);
+    assert_eq!(beta.json("show e-unwoken")["wake_delivery"]["error"], "exit 9");
+    assert_eq!(row(beta, "f-report")["files_fetched"], 1);
     assert_eq!(old.fetched("f-report"), "green");
 
     beta.serve();
@@ -222,7 +228,7 @@ fn unsent_responses_go_out_and_open_requests_can_be_answered() {
     // It stopped before it wrote this one's inbox file.
     old.incoming(&old.record("still-open", &old.asking(), "batch"), None);
     let expires = old.now + std::time::Duration::from_hours(1);
-    let meta = json!({"id": result["id"], "to": ALPHA, "expires": expires, "files": {"log.txt": log}});
+    let meta = json!({"id": "finished", "to": ALPHA, "expires": expires, "files": {"log.txt": log}});
     old.write(&format!("outbox/{TOKEN}/meta.json"), &meta.to_string());
     old.write(&format!("outbox/{TOKEN}/files/log.txt"), "the log");
 
@@ -364,6 +370,7 @@ fn an_import_that_cannot_start_leaves_no_config_behind() {
     let _ = std::fs::remove_file(&config);
     assert_has(old.beta.error("import old", "tailscale_unavailable"), "absent.sock");
     assert!(!config.exists());
+    assert_eq!(old.beta.run("inbox --json").stderr, "");
 }
 
 #[test]
@@ -398,4 +405,197 @@ fn the_recorded_home_comes_over() {
     }
     let states: Vec<_> = old.beta.rows("request list").iter().map(|view| view["state"].clone()).collect();
     assert_eq!(states, ["blocked", "completed", "completed"]);
+    for was in read_json(&sample.join("requests/ledger.json"))["requests"]["rows"].as_array().unwrap() {
+        let is = old.beta.json(&format!("request status {}", was["id"]));
+        for key in ["received_at", "started_at", "progress_at", "final_at", "final_response_id", "seq"] {
+            assert!(was[key].is_null() || was[key] == is[key], "{key}: {is}");
+        }
+    }
+}
+
+#[test]
+fn a_second_import_brings_what_has_changed_under_yobiru() {
+    let old = Old::new(&json!({}));
+    let (beta, at) = (&old.beta, json!("2020-01-02T03:04:05Z"));
+    let woke = |ok| json!({"wake_delivery": {"adapter": "exec", "ok": ok, "attempts": 1, "at": old.now}});
+    let plain = |id| old.record(id, &json!({}), "batch");
+    let asked = |id| old.record(id, &old.asking(), "batch");
+    ["acked-later", "acked-here"].into_iter().for_each(|id| old.store(&plain(id)));
+    old.store(&merged(plain("woken-later"), &woke(false)));
+    old.incoming(&asked("started-later"), None);
+    old.incoming(&asked("ended-later"), Some(&old.response("ended-later", [BETA, ALPHA], 2, "running")));
+    old.outgoing("answered-later", "unknown");
+    old.import();
+    beta.ok("ack acked-here");
+
+    old.ledger.execute_batch("DELETE FROM requests; DELETE FROM response_outbox").unwrap();
+    old.store(&merged(plain("acked-later"), &json!({"acked_at": at})));
+    old.store(&merged(plain("woken-later"), &woke(true)));
+    old.incoming(&asked("started-later"), Some(&old.response("started-later", [BETA, ALPHA], 2, "running")));
+    old.store(&merged(asked("ended-later"), &json!({"acked_at": at})));
+    let result = old.response("ended-later", [BETA, ALPHA], 3, "completed");
+    old.incoming(&asked("ended-later"), Some(&result));
+    old.outgoing("answered-later", "accepted");
+    let answer = old.response("answered-later", [ALPHA, BETA], 2, "completed");
+    let event =
+        json!({"id": answer["id"], "request_id": "answered-later", "envelope": answer, "received_at": at});
+    old.insert("response_events", &event);
+    old.write(
+        "config.json",
+        &merged(read_json(&old.folder.join("config.json")), &json!({"wake_rate": 9})).to_string(),
+    );
+
+    let imported = old.import();
+    assert_eq!(
+        (added(&imported).map(Value::as_u64), &imported["updated"]),
+        ([0, 0, 2, 0].map(Some), &json!(5))
+    );
+    for (id, state) in
+        [("acked-later", "done"), ("acked-here", "done"), ("started-later", "held"), ("ended-later", "done")]
+    {
+        assert_eq!(row(beta, id)["state"], state, "{id}");
+    }
+    ["acked-later", "ended-later"]
+        .iter()
+        .for_each(|id| assert_eq!(beta.json(&format!("show {id}"))["acked_at"], at));
+    assert_eq!(row(beta, "woken-later")["wake_failed"], false);
+    assert_eq!(beta.ok("request wait answered-later"), "answered-later-completed\n");
+    assert_eq!(beta.json("show answered-later-completed")["received"]["at"], at);
+    assert_eq!(read_json(&beta.home.join("config.json"))["wake_rate"], 9);
+    beta.serve();
+    eventually("the result", || old.alpha.messages().contains(&result));
+}
+
+#[test]
+fn a_second_import_undoes_nothing_that_was_done_here() {
+    let old = Old::new(&json!({}));
+    let (beta, record) = (&old.beta, old.record("both-did", &old.asking(), "batch"));
+    old.incoming(&record, None);
+    old.import();
+    beta.ok("reply both-did ours");
+    beta.ok("agents add own --apply");
+    let config = beta.lines("config.json");
+    assert_eq!(old.import()["translated"], json!([]));
+
+    old.ledger.execute_batch("DELETE FROM requests; DELETE FROM response_outbox").unwrap();
+    old.incoming(&record, Some(&old.response("both-did", [BETA, ALPHA], 2, "failed")));
+    old.write("config.json", r#"{"wake_rate": 9}"#);
+    let output = beta.run("import old");
+    assert_eq!(output.code, Some(1));
+    ["another result here", "config.imported.json"]
+        .iter()
+        .for_each(|words| assert_has(&output.stdout, words));
+    assert_eq!(beta.json("request status both-did")["response"]["text"], "ours");
+    assert_eq!(beta.lines("config.json"), config);
+}
+
+#[test]
+fn a_pull_request_keeps_the_times_of_responses_that_yobiru_did_not_keep() {
+    for has_columns in [false, true] {
+        let old = Old::new(&json!({}));
+        let mut asking =
+            merged(old.asking(), &json!({"from": old.alpha.machine.json("whoami")["stable_name"]}));
+        asking["request"]["transport"] = "pull".into();
+        let timeout = old.response("overran-it", [BETA, ALPHA], 3, "timed_out");
+        old.incoming(&old.record("overran-it", &asking, "batch"), Some(&timeout));
+        old.ledger.execute_batch("DELETE FROM response_outbox").unwrap();
+        for column in ["received_at", "started_at", "progress_at"].iter().filter(|_| has_columns) {
+            let sql = format!("ALTER TABLE requests ADD COLUMN {column} TEXT DEFAULT '{}'", old.now);
+            old.ledger.execute_batch(&sql).unwrap();
+        }
+        old.import();
+        let view = old.beta.json("request status overran-it");
+        assert_eq!([&view["received_at"], &view["start_confirmed"]], [&json!(old.now), &json!(has_columns)]);
+        assert_eq!(row(&old.beta, "overran-it")["state"], if has_columns { "held" } else { "ready" });
+    }
+}
+
+#[test]
+fn every_offer_of_one_request_stays_open() {
+    let old = Old::new(&json!({}));
+    old.incoming(&old.record("two-offers", &old.asking(), "batch"), None);
+    let tokens = ["a", "b"].map(|letter| letter.repeat(32));
+    for token in &tokens {
+        let files = json!({"log.txt": file("log.txt", token)});
+        let meta =
+            json!({"id": "two-offers", "to": ALPHA, "files": files, "persistent_request": "two-offers"});
+        old.write(&format!("outbox/{token}/meta.json"), &meta.to_string());
+        old.write(&format!("outbox/{token}/files/log.txt"), token);
+    }
+    old.import();
+    old.beta.serve();
+    for token in tokens {
+        assert_eq!(
+            old.alpha.machine.connect(&old.beta).get(&format!("/f/{token}/log.txt")).body,
+            token.as_bytes()
+        );
+    }
+}
+
+#[test]
+fn sessions_come_over_and_what_does_not_is_named() {
+    let old = Old::new(
+        &json!({"agents": {"codex": null, "claude": {}}, "on_message": [], "quiet_hours": {}, "wake_attempts": 0}),
+    );
+    let bind = |id: &str| {
+        let session = json!({"runtime": "codex", "session_id": id, "display_name": "desk", "confirmed_title": "Triage"});
+        old.write("sessions.json", &json!({"agents": {"codex": session, "claude": session}}).to_string());
+    };
+    let sessions = || {
+        let info = old.alpha.machine.connect(&old.beta).get("/info").json();
+        [0, 1].map(|index| info["agents"][index]["session"].clone())
+    };
+    bind("first");
+    old.write("codex-bridge.json", "{}");
+    old.write("wake-codex", "");
+    old.ledger
+        .execute_batch("CREATE TABLE pull_staging (id TEXT); INSERT INTO pull_staging VALUES ('half-here')")
+        .unwrap();
+    let imported = old.import();
+    for words in ["codex-bridge install", "wake-codex", "1 pull request"] {
+        assert_has(&imported["left_behind"], words);
+    }
+    old.beta.serve();
+    let [codex, _] = sessions();
+    assert_eq!(
+        ["id", "display_name", "confirmed_title"].map(|key| codex[key].clone()),
+        ["first", "desk", "Triage"]
+    );
+
+    old.beta.ok("session bind --agent claude --id own");
+    bind("second");
+    assert_has(&old.import()["left_behind"], "@claude");
+    assert_eq!(sessions().map(|session| session["id"].clone()), ["second", "own"]);
+}
+
+#[test]
+fn a_named_home_is_made_but_not_for_nothing_and_not_in_yobirus() {
+    let old = Old::new(&json!({}));
+    old.store(&old.record("is-sound", &json!({}), "batch"));
+    let before = contents(&old.folder);
+    old.beta.error("--home new import absent", "not_found");
+    old.beta.error("--home old import old", "usage");
+    assert!(!old.beta.world.path("new").exists() && contents(&old.folder) == before);
+    old.beta.ok("--home new/home import old");
+    assert_eq!(old.beta.rows("--home new/home inbox")[0]["id"], "is-sound");
+}
+
+#[test]
+fn a_node_that_has_since_got_a_writers_id_gets_none_of_its_results() {
+    for (created, user) in [(None, "other@example.com"), (Some("2002-01-01T00:00:00Z"), "me@example.com")] {
+        let old = Old::new(&json!({}));
+        old.beta.world.net.update("alpha", |node| node.created = created.map(Into::into));
+        let mut record =
+            old.record("was-others", &merged(old.asking(), &json!({"from": "gone.example.ts.net"})), "batch");
+        record["received"]["at"] = "2001-01-01T00:00:00Z".into();
+        let gone = json!({"node": "gone.example.ts.net", "dns_name": "gone.example.ts.net", "user": user});
+        record["received"]["peer"] = merged(record["received"]["peer"].take(), &gone);
+        old.incoming(
+            &record,
+            Some(&old.response("was-others", [BETA, "gone.example.ts.net"], 2, "completed")),
+        );
+        assert_eq!(old.import()["unsent_responses"], 1);
+        old.beta.run("outbox flush");
+        assert_eq!(old.alpha.messages(), [Value::Null; 0]);
+    }
 }

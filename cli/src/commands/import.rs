@@ -1,24 +1,35 @@
 //! `import`.
 
+use std::path::Path;
+
 use tailpost_config::text;
 use tailpost_daemon::App;
-use tailpost_mailbox::{Code, Result};
+use tailpost_daemon::ops::import::check_folder;
+use tailpost_mailbox::{Code, Home, Result};
 
 use crate::print::{Printer, say};
 
-pub async fn run(app: &App, folder: &std::path::Path, out: &mut Printer) -> Result<()> {
-    let imported = app.import(folder).await?;
+pub async fn run(home: Option<&Path>, folder: &Path, out: &mut Printer) -> Result<()> {
+    check_folder(folder, home)?;
+    let imported = App::open(Home::open(home, true)?)?.import(folder).await?;
     out.result(&imported, |out, it| {
         let counts = [
             (it.messages, "message"),
             (it.requests, "request"),
             (it.unsent_responses, "unsent response"),
             (it.files, "file"),
+            (it.sessions, "session"),
         ];
         say!(out, "Imported {}.", text::list(counts.map(|(count, noun)| text::count(count, noun))));
-        for (label, lines) in
-            [("config", &it.translated), ("stricter", &it.stricter), ("skipped", &it.skipped)]
-        {
+        if it.updated > 0 {
+            say!(out, "Updated {} that had changed since the last import.", text::count(it.updated, "item"));
+        }
+        for (label, lines) in [
+            ("config", &it.translated),
+            ("stricter", &it.stricter),
+            ("left", &it.left_behind),
+            ("skipped", &it.skipped),
+        ] {
             lines.iter().for_each(|line| out.field(label, line));
         }
     });

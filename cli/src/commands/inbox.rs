@@ -146,7 +146,7 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
         ext.payload.iter().for_each(|payload| out.field("payload", preview(payload.get(), 8 * COLUMNS)));
     }
     message.deadline.into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
-    let whereabouts = match (row.files_fetched, row.files_lapsed) {
+    let whereabouts = match (message.files_fetched, row.files_lapsed) {
         (true, _) => "here",
         (false, true) => "not fetched, and the offer has lapsed",
         (false, false) => "not fetched",

@@ -55,7 +55,7 @@ pub async fn run(cli: Cli, out: &mut Printer) -> Result<()> {
         Command::Resolve(args) => work::resolve(&app()?, args, out).await,
         Command::Work(args) => work::work(&app()?, args, out).await,
         Command::Why(args) => work::why(&app()?, &args.id, out).await,
-        Command::Import { dir } => import::run(&app()?, &dir, out).await,
+        Command::Import { dir } => import::run(cli.home.as_deref(), &dir, out).await,
         Command::Policy(args) => policy::run(&app()?, args, out).await,
         Command::WakeConfig(args) => config::wake_config(&app()?, *args, out).await,
         Command::Config(args) => config::run(|| App::open_for_repair(home(false)?), &args, out).await,

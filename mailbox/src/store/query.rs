@@ -92,6 +92,8 @@ pub enum Meta {
     WorkedFor,
     /// What agents had before their bridges were installed.
     BeforeBridges,
+    /// Yobiru's settings as the last import found them.
+    Imported,
     /// When the store was copied for a backup. Only the copy has it, until that is first opened.
     CopiedAt,
     /// The last time that the store was found to have gone back.

@@ -81,6 +81,10 @@ fn a_home_of_0_1_0_with_mail_in_every_state_opens_whole_and_goes_on() {
     for row in new["outbox"].as_array_mut().unwrap() {
         row["to"] = row["to"].as_str().unwrap().replace(&format!(":{old_port}"), "").into();
     }
+    // 0.1.0 said only whether all the files were here.
+    for row in new["inbox"].as_array_mut().unwrap() {
+        row["files_fetched"] = (row["files"] != 0 && row["files_fetched"] == row["files"]).into();
+    }
     assert_covers(&new, &old, "");
     let states = |list: &str| {
         let states: std::collections::BTreeSet<_> =
