@@ -39,6 +39,7 @@ services:
     init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    # When Tailscale's container restarts itself, it gets a new network. The daemon then exits, to be started in it.
     restart: unless-stopped
 
 volumes:

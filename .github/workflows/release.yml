@@ -20,12 +20,13 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          # The runner's glibc is the oldest on which the binary is sure to start.
-          - { target: x86_64-unknown-linux-gnu, runner: ubuntu-22.04 }
-          - { target: aarch64-unknown-linux-gnu, runner: ubuntu-22.04-arm }
+          # The image's glibc, that of Ubuntu 22.04, is the oldest on which the binary is sure to start.
+          - { target: x86_64-unknown-linux-gnu, runner: ubuntu-24.04, image: "buildpack-deps:jammy" }
+          - { target: aarch64-unknown-linux-gnu, runner: ubuntu-24.04-arm, image: "buildpack-deps:jammy" }
           - { target: aarch64-apple-darwin, runner: macos-15 }
           - { target: x86_64-apple-darwin, runner: macos-15-intel }
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.image }}
     timeout-minutes: 60
     env:
       RUSTUP_TOOLCHAIN: "1.95"
@@ -34,6 +35,12 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+
+      - name: Install rustup
+        if: matrix.image
+        run: |
+          curl --proto '=https' --fail --silent --show-error https://sh.rustup.rs | sh -s -- -y --default-toolchain none
+          echo "$HOME/.cargo/bin" >>"$GITHUB_PATH"
 
       - name: Build
         run: |

@@ -15,6 +15,15 @@ pub(crate) const BACKSTOP: Duration = Duration::from_secs(5);
 /// Closing a file watch delays a process's exit by about 8 ms, so a wait shorter than this polls instead.
 const SHORT_WAIT: Duration = Duration::from_millis(25);
 
+/// What counts as a change. Reads must not, or looking at the config would ring its bell.
+///
+/// macOS reports a write only when its file is closed. Linux is asked for the same, so that the two behave alike.
+const WRITES: EventKindMask = if cfg!(target_os = "linux") {
+    EventKindMask::CORE.difference(EventKindMask::MODIFY_DATA).union(EventKindMask::ACCESS_CLOSE)
+} else {
+    EventKindMask::CORE
+};
+
 /// Kept alive for its callback. `None` if the system would not give us one.
 pub(crate) struct Watcher(Option<RecommendedWatcher>);
 
@@ -57,8 +66,7 @@ impl App {
 
     fn watch_bells(&self) -> notify::Result<RecommendedWatcher> {
         let signals = self.signals.clone();
-        // Reads must not count, or looking at the config would ring its bell.
-        let writes = notify::Config::default().with_event_kinds(EventKindMask::CORE);
+        let writes = notify::Config::default().with_event_kinds(WRITES);
         let mut watcher = RecommendedWatcher::new(move |_| signals.stir_all(), writes)?;
         if self.is_daemon() {
             let bell = self.home.bell(Bell::Command);

@@ -16,6 +16,8 @@ use crate::lock;
 pub struct Report {
     pub pid: u32,
     pub version: String,
+    /// Differs from one start to the next.
+    pub instance: Option<String>,
     pub listening: Vec<SocketAddr>,
     /// By the part that has them.
     pub problems: BTreeMap<String, String>,
@@ -42,7 +44,9 @@ pub(crate) struct Health {
 
 impl Health {
     pub fn published(home: &Home) -> Self {
-        let report = Report { pid: std::process::id(), version: crate::VERSION.into(), ..Report::default() };
+        let instance = Some(format!("{:016x}", rand::random::<u64>()));
+        let report =
+            Report { pid: std::process::id(), version: crate::VERSION.into(), instance, ..Report::default() };
         let health = Self { report: Mutex::new(report), file: Some(path(home)) };
         health.publish(&lock(&health.report));
         health
@@ -95,6 +99,10 @@ impl Health {
             report.listening = addresses;
             self.publish(&report);
         }
+    }
+
+    pub fn report(&self) -> Report {
+        lock(&self.report).clone()
     }
 
     pub fn troubled_parts(&self) -> Vec<String> {

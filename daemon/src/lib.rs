@@ -18,6 +18,7 @@ pub mod serve;
 mod server;
 mod settings;
 mod wake;
+mod way_in;
 pub mod worker;
 mod writer;
 

@@ -1,9 +1,18 @@
-//! Child processes that cannot leave anything running behind a timeout.
+//! Child processes: found as a shell would, and unable to leave anything running behind a timeout.
 
+use std::ffi::OsStr;
 use std::io;
 use std::process::ExitStatus;
 
 use tokio::process::{Child, Command};
+
+/// On Windows the standard library tries only `.exe`, and would miss the `codex.cmd` that npm installs.
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    match cfg!(windows).then(|| which::which(&program)) {
+        Some(Ok(found)) => Command::new(found),
+        _ => Command::new(program),
+    }
+}
 
 /// A child in a process group of its own. Dropping it before the child has ended kills the whole group.
 pub(crate) struct Group {
@@ -55,6 +64,17 @@ impl Drop for Group {
             self.guard.as_ref().unwrap_or(&self.child).id().and_then(|id| Pid::from_raw(id.try_into().ok()?))
         {
             let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
+}
+
+/// Windows has no groups. Killing only the shell of a `.cmd` would leave the program itself running.
+#[cfg(windows)]
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(id) = self.child.id() {
+            let _ =
+                std::process::Command::new("taskkill").args(["/T", "/F", "/PID", &id.to_string()]).output();
         }
     }
 }

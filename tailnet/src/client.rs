@@ -1,19 +1,25 @@
 //! Calls to tailscaled's LocalAPI.
 
+#[cfg(all(test, unix))]
+mod tests;
+
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use crate::api::{Prefs, Status};
-use crate::locate::{Endpoint, platform_endpoint};
+use crate::locate::{Endpoint, Place};
 use crate::{Me, Netmap, Whois};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a place that may be stale gets to show that tailscaled is there.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Initial state, no private keys, peer changes, no netmap, peer patches.
 const BUS_MASK: u32 = 2 | 16 | 4096 | 8192 | 32768;
@@ -39,13 +45,22 @@ pub fn http_client() -> ClientBuilder {
 /// A client of one tailscaled. It finds it again after a restart.
 pub struct LocalApi {
     socket: Option<PathBuf>,
-    link: Mutex<Option<Arc<(Client, Endpoint)>>>,
+    search: Mutex<Search>,
+}
+
+struct Search {
+    places: Vec<Place>,
+    found: Option<Arc<Link>>,
 }
 
 impl LocalApi {
     /// `None` is the platform's usual place.
     pub fn new(socket: Option<PathBuf>) -> Self {
-        Self { socket, link: Mutex::new(None) }
+        let places = match &socket {
+            Some(path) => vec![Place::Path(path.clone())],
+            None => Place::usual(std::env::consts::OS),
+        };
+        Self { socket, search: Mutex::new(Search { places, found: None }) }
     }
 
     pub fn socket(&self) -> Option<&PathBuf> {
@@ -86,7 +101,12 @@ impl LocalApi {
     }
 
     async fn status(&self, path: &str) -> Result<Netmap, Error> {
-        json::<Status>(self.get(path).await?).await?.netmap().map_err(Error::NotRunning)
+        let status = json::<Status>(self.get(path).await?).await;
+        if status.is_err() {
+            // Another program may have taken the port of a macOS app that has restarted.
+            self.search.lock().await.found = None;
+        }
+        status?.netmap().map_err(Error::NotRunning)
     }
 
     async fn get(&self, path: &str) -> Result<Response, Error> {
@@ -99,36 +119,65 @@ impl LocalApi {
         path: &str,
         shape: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
-        let (client, endpoint) = &*self.link().await?;
-        let (request, place) = match endpoint {
-            Endpoint::Path(socket) => (
-                client.request(method, format!("http://local-tailscaled.sock/localapi/v0/{path}")),
-                socket.display().to_string(),
-            ),
-            Endpoint::Loopback { port, token } => (
-                client
-                    .request(method, format!("http://127.0.0.1:{port}/localapi/v0/{path}"))
-                    .header("Host", "local-tailscaled.sock")
-                    .basic_auth("", Some(token)),
-                format!("127.0.0.1:{port}"),
-            ),
-        };
-        let answer = shape(request).send().await;
-        if !answer.as_ref().is_ok_and(|response| response.status() != StatusCode::UNAUTHORIZED) {
-            *self.link.lock().await = None;
+        let link = self.search.lock().await.link().await?;
+        let answer = send(shape(link.request(method, path))).await;
+        // A token that has been replaced gets 403.
+        let refusals = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN];
+        if !answer.as_ref().is_ok_and(|response| !refusals.contains(&response.status())) {
+            self.search.lock().await.found = None;
         }
-        answer.map_err(|error| Error::Unreachable { place, cause: root_cause(&error) })
+        answer.map_err(|error| Error::Unreachable {
+            place: link.endpoint.to_string(),
+            cause: root_cause(&error),
+        })
     }
+}
 
-    async fn link(&self) -> Result<Arc<(Client, Endpoint)>, Error> {
-        let mut link = self.link.lock().await;
-        if let Some(link) = &*link {
+impl Search {
+    async fn link(&mut self) -> Result<Arc<Link>, Error> {
+        if let Some(link) = &self.found {
             return Ok(link.clone());
         }
-        let endpoint = match &self.socket {
-            Some(path) => Endpoint::Path(path.clone()),
-            None => platform_endpoint().await,
-        };
+        let link = Arc::new(self.look().await?);
+        Ok(self.found.insert(link).clone())
+    }
+
+    /// The first place that answers. The last is taken untried, so that the call itself says what is wrong.
+    async fn look(&mut self) -> Result<Link, Error> {
+        let (count, mut closed) = (self.places.len(), None);
+        for (index, place) in self.places.iter_mut().enumerate() {
+            let endpoints = place.endpoints().await.unwrap_or_else(|error| {
+                if error.kind() == io::ErrorKind::PermissionDenied {
+                    closed = Some(error);
+                }
+                Vec::new()
+            });
+            for endpoint in endpoints {
+                if index + 1 == count && closed.is_none() {
+                    return Link::to(endpoint);
+                }
+                if matches!(&endpoint, Endpoint::Path(socket) if !socket.exists()) {
+                    continue;
+                }
+                let link = Link::to(endpoint)?;
+                if link.answers().await {
+                    return Ok(link);
+                }
+            }
+        }
+        let why = |error| format!("only an administrator of this Mac may read the app's token ({error})");
+        let cause = closed.map_or("nothing answers".into(), why);
+        Err(Error::Unreachable { place: "its usual places".into(), cause })
+    }
+}
+
+struct Link {
+    client: Client,
+    endpoint: Endpoint,
+}
+
+impl Link {
+    fn to(endpoint: Endpoint) -> Result<Self, Error> {
         // There is no TLS here, and loading the system's roots would slow every command.
         let builder = http_client().tls_certs_only([]).pool_max_idle_per_host(4);
         let builder = match &endpoint {
@@ -138,9 +187,49 @@ impl LocalApi {
             Endpoint::Path(path) => builder.windows_named_pipe(path.as_os_str().to_owned()),
             Endpoint::Loopback { .. } => builder,
         };
-        let client = builder.build().map_err(|error| unexpected(&error))?;
-        Ok(link.insert(Arc::new((client, endpoint))).clone())
+        Ok(Self { client: builder.build().map_err(|error| unexpected(&error))?, endpoint })
     }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        match &self.endpoint {
+            Endpoint::Path(_) => {
+                self.client.request(method, format!("http://local-tailscaled.sock/localapi/v0/{path}"))
+            }
+            Endpoint::Loopback { port, token } => self
+                .client
+                .request(method, format!("http://127.0.0.1:{port}/localapi/v0/{path}"))
+                .header("Host", "local-tailscaled.sock")
+                .basic_auth("", Some(token)),
+        }
+    }
+
+    /// Whether it is tailscaled, and takes the token.
+    async fn answers(&self) -> bool {
+        let request = self.request(Method::GET, "status?peers=false").timeout(PROBE_TIMEOUT);
+        let Ok(response) = send(request).await else { return false };
+        json::<serde_json::Value>(response).await.is_ok_and(|status| status["BackendState"].is_string())
+    }
+}
+
+/// Sends a request, and waits its turn while tailscaled has no room for another connection.
+async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
+    let started = Instant::now();
+    while let Some(copy) = request.try_clone().filter(|_| started.elapsed() < TIMEOUT) {
+        match copy.send().await {
+            Err(error) if is_busy(&error) => tokio::time::sleep(Duration::from_millis(10)).await,
+            answer => return answer,
+        }
+    }
+    request.send().await
+}
+
+/// Windows says so between one client of a pipe and the next, and Linux when a socket's queue is full.
+fn is_busy(error: &reqwest::Error) -> bool {
+    const ERROR_PIPE_BUSY: i32 = 231;
+    let is_busy = |cause: &io::Error| {
+        cause.kind() == io::ErrorKind::WouldBlock || cause.raw_os_error() == Some(ERROR_PIPE_BUSY)
+    };
+    error.is_connect() && innermost(error).downcast_ref().is_some_and(is_busy)
 }
 
 /// tailscaled's event stream, used only as a doorbell: what it carries differs by release.
@@ -161,7 +250,11 @@ fn unexpected(error: &reqwest::Error) -> Error {
     Error::Unexpected(root_cause(error))
 }
 
+fn innermost<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a (dyn std::error::Error + 'static) {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
+}
+
 /// The innermost error, which is the one that says what happened.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    innermost(error).to_string()
 }

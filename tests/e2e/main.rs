@@ -30,6 +30,7 @@ mod mcp;
 mod nodes;
 mod outbox;
 mod outcomes;
+mod platforms;
 mod pull;
 mod quotas;
 mod requests;

@@ -34,7 +34,7 @@ fn the_service_is_written_started_and_removed_and_the_mail_stays() {
     server.ok("send localhost kept");
     for (manager, program, file, started) in [
         ("systemd", "systemctl", ".config/systemd/user/tailpost.service", "--user restart tailpost"),
-        ("launchd", "launchctl", "Library/LaunchAgents/tailpost.plist", "load -w"),
+        ("launchd", "launchctl", "Library/LaunchAgents/tailpost.plist", "bootstrap gui/"),
     ] {
         std::fs::write(user.join(program), "#!/bin/sh\necho \"$@\" >> \"$0.calls\"\n").unwrap();
         std::fs::set_permissions(user.join(program), PermissionsExt::from_mode(0o700)).unwrap();

@@ -14,11 +14,14 @@ use tokio::process::{Child, Command};
 use crate::print::{Printer, say};
 
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The folder holds sockets, and macOS allows a socket's whole path only 103 bytes.
+const LONGEST_PARENT: usize = 70;
 const MACHINES: [&str; 3] = ["laptop", "ci-runner", "dev-server"];
 
 pub async fn run(out: &mut Printer) -> Result<()> {
     let interrupted = tailpost_daemon::serve::interruption()?;
-    let folder = tempfile::Builder::new().prefix("tailpost").tempdir()?;
+    let parent = Some(std::env::temp_dir()).filter(|parent| parent.as_os_str().len() <= LONGEST_PARENT);
+    let folder = tempfile::Builder::new().prefix("tailpost").tempdir_in(parent.unwrap_or("/tmp".into()))?;
     let net = Tailnet::new(folder.path(), "demo.ts.net");
     let mut demo = Demo { folder: folder.path(), net, daemons: Vec::new(), steps: Vec::new(), out };
     let result = tokio::select! {

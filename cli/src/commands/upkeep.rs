@@ -6,7 +6,6 @@ use indicatif::HumanBytes;
 use tailpost_config::{Config, Dest, text};
 use tailpost_daemon::App;
 use tailpost_daemon::ops::doctor::{Finding, Severity};
-use tailpost_daemon::ops::service::Manager;
 use tailpost_daemon::ops::status::Status;
 use tailpost_mailbox::store::copy::Salvaged;
 use tailpost_mailbox::{Cause, Code, Home, Result};
@@ -48,7 +47,7 @@ pub async fn init(home: Home, args: Init, out: &mut Printer) -> Result<()> {
 }
 
 pub fn service(app: &App, args: &Service, out: &mut Printer) -> Result<()> {
-    let manager = args.manager.unwrap_or(Manager::USUAL);
+    let manager = args.manager;
     match args.action {
         ServiceAction::Install(consent) => out.result(&app.install_service(manager, consent.into())?, plan),
         ServiceAction::Uninstall(consent) => {

@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 fn command(app: &App, bridge: &ClaudeBridge) -> Command {
     let home = app.home.path();
-    let mut command = Command::new(program(&bridge.claude_path.0, home));
+    let mut command = crate::process::command(program(&bridge.claude_path.0, home));
     command.current_dir(bridge.workdir.resolve(home));
     command
 }

@@ -2,16 +2,23 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tailpost_mailbox::home::{Keep, replace_file};
-use tailpost_mailbox::{Code, Result};
+use tailpost_mailbox::{Code, Error, Result};
 
 use super::plan::{Consent, Plan};
 use crate::{App, Report};
 
 const UNIT: &str = include_str!("../../../packaging/tailpost.service");
 const LABEL: &str = "tailpost";
+const BY_HAND: &str = "have your own supervisor run `tailpost serve`";
+/// launchd refuses a job until its last process has gone, which it allows 20 s by default.
+const UNLOADING: Duration = Duration::from_secs(22);
+/// How long a daemon that launchd has started is watched for an early end.
+const STARTING: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "lowercase")]
@@ -32,7 +39,36 @@ pub struct ServiceStatus {
 }
 
 impl Manager {
-    pub const USUAL: Self = if cfg!(target_os = "macos") { Self::Launchd } else { Self::Systemd };
+    /// The one that was asked for, or else the platform's. `os` is as in [`std::env::consts::OS`].
+    fn on(os: &str, asked: Option<Self>) -> Result<Self> {
+        match (os, asked) {
+            ("windows", _) => Err(Code::ServiceFailed
+                .because("Windows has neither systemd nor launchd")
+                .hint("have Task Scheduler run `tailpost serve` when you log on")),
+            (_, Some(asked)) => Ok(asked),
+            ("macos", None) => Ok(Self::Launchd),
+            ("linux", None) => Ok(Self::Systemd),
+            (_, None) => Err(Code::ServiceFailed
+                .because(format!("{os} has neither systemd nor launchd"))
+                .hint(BY_HAND)),
+        }
+    }
+
+    fn here(asked: Option<Self>) -> Result<Self> {
+        Self::on(std::env::consts::OS, asked)
+    }
+
+    fn program(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemctl",
+            Self::Launchd => "launchctl",
+        }
+    }
+
+    fn step(self, arguments: &[&str]) -> Step {
+        let arguments = arguments.iter().map(ToString::to_string).collect();
+        Step { program: self.program(), arguments, on_failure: OnFailure::Stop }
+    }
 
     fn path(self) -> Result<PathBuf> {
         let home = std::env::home_dir()
@@ -44,29 +80,111 @@ impl Manager {
         })
     }
 
-    /// The commands that start it, or stop it for good.
-    fn commands(self, start: bool) -> Result<Vec<Vec<String>>> {
-        let path = self.path()?.display().to_string();
-        let lines: &[&[&str]] = match (self, start) {
-            (Self::Systemd, true) => &[
-                &["systemctl", "--user", "daemon-reload"],
-                &["systemctl", "--user", "enable", LABEL],
-                &["systemctl", "--user", "restart", LABEL],
+    /// The commands that start it, or start it anew.
+    fn starting(self) -> Result<Vec<Step>> {
+        Ok(match self {
+            Self::Systemd => vec![
+                self.step(&["--user", "daemon-reload"]),
+                self.step(&["--user", "enable", LABEL]),
+                self.step(&["--user", "restart", LABEL]),
             ],
-            (Self::Systemd, false) => &[&["systemctl", "--user", "disable", "--now", LABEL]],
-            (Self::Launchd, true) => &[&["launchctl", "load", "-w", &path]],
-            (Self::Launchd, false) => &[&["launchctl", "unload", "-w", &path]],
-        };
-        Ok(lines.iter().map(|line| line.iter().map(ToString::to_string).collect()).collect())
+            Self::Launchd => vec![
+                // launchd reads the file only in `bootstrap`. The job may not be loaded, which is as good.
+                Step { on_failure: OnFailure::GoOn, ..self.stopping() },
+                // A job that was once disabled stays so, even after its file has gone.
+                self.step(&["enable", &launchd_job()]),
+                Step {
+                    on_failure: OnFailure::AwaitUnloading,
+                    ..self.step(&["bootstrap", &launchd_domain(), &self.path()?.display().to_string()])
+                },
+                self.step(&["kickstart", &launchd_job()]),
+            ],
+        })
+    }
+
+    fn stopping(self) -> Step {
+        match self {
+            Self::Systemd => self.step(&["--user", "disable", "--now", LABEL]),
+            Self::Launchd => self.step(&["bootout", &launchd_job()]),
+        }
+    }
+
+    fn is_active(self) -> bool {
+        match self {
+            Self::Systemd => self.step(&["--user", "is-active", LABEL]).run().is_ok(),
+            // A job stays loaded while its program fails. Apple does not promise the line that says so.
+            Self::Launchd => self.step(&["print", &launchd_job()]).run().is_ok_and(|job| {
+                job.lines()
+                    .find_map(|line| line.trim().strip_prefix("state = "))
+                    .is_none_or(|it| it == "running")
+            }),
+        }
     }
 }
 
-fn run(argv: &[String]) -> Result<()> {
-    let failed =
-        |why: String| Code::ServiceFailed.because(format!("`{}` failed: {}", argv.join(" "), why.trim()));
-    let output =
-        Command::new(&argv[0]).args(&argv[1..]).output().map_err(|error| failed(error.to_string()))?;
-    if output.status.success() { Ok(()) } else { Err(failed(String::from_utf8_lossy(&output.stderr).into())) }
+/// The user's session at the desktop, which is where the Tailscale app runs.
+fn launchd_domain() -> String {
+    #[cfg(unix)]
+    let user = rustix::process::getuid().as_raw();
+    #[cfg(not(unix))]
+    let user = 0;
+    format!("gui/{user}")
+}
+
+fn launchd_job() -> String {
+    format!("{}/{LABEL}", launchd_domain())
+}
+
+/// One command of a manager's.
+struct Step {
+    program: &'static str,
+    arguments: Vec<String>,
+    on_failure: OnFailure,
+}
+
+#[derive(Clone, Copy)]
+enum OnFailure {
+    Stop,
+    GoOn,
+    AwaitUnloading,
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {}", self.program, self.arguments.join(" "))
+    }
+}
+
+impl Step {
+    /// Gives what it printed.
+    fn run(&self) -> Result<String> {
+        const STILL_LOADED: [Option<i32>; 2] = [Some(5), Some(37)];
+        const NO_DOMAIN: [Option<i32>; 2] = [Some(112), Some(125)];
+        let started = Instant::now();
+        loop {
+            let output = Command::new(self.program).args(&self.arguments).output();
+            let output = output.map_err(|error| self.failed(&error.to_string()))?;
+            let code = output.status.code();
+            match self.on_failure {
+                _ if output.status.success() => return Ok(String::from_utf8_lossy(&output.stdout).into()),
+                OnFailure::GoOn => return Ok(String::new()),
+                OnFailure::AwaitUnloading
+                    if STILL_LOADED.contains(&code) && started.elapsed() < UNLOADING =>
+                {
+                    std::thread::sleep(PAUSE)
+                }
+                _ => {
+                    let error = self.failed(&String::from_utf8_lossy(&output.stderr));
+                    let hint = "log in at this Mac's desktop, and run this without sudo";
+                    return Err(if NO_DOMAIN.contains(&code) { error.hint(hint) } else { error });
+                }
+            }
+        }
+    }
+
+    fn failed(&self, why: &str) -> Error {
+        Code::ServiceFailed.because(format!("`{self}` failed: {}", why.trim()))
+    }
 }
 
 fn systemd_unit(argv: &[String], path: &str) -> String {
@@ -110,7 +228,9 @@ fn launchd_plist(argv: &[String], path: &str, log: &str) -> String {
 }
 
 impl App {
-    pub fn install_service(&self, manager: Manager, consent: Consent) -> Result<Plan> {
+    /// `None` is the platform's manager.
+    pub fn install_service(&self, manager: Option<Manager>, consent: Consent) -> Result<Plan> {
+        let manager = Manager::here(manager)?;
         let argv = [
             self.program.clone()?.display().to_string(),
             "--home".into(),
@@ -124,10 +244,9 @@ impl App {
                 systemd_unit(&argv, &search),
                 "it stops when you log out, unless you run `loginctl enable-linger`",
             ),
-            Manager::Launchd => (
-                launchd_plist(&argv, &search, &self.home.state().join("daemon.log").display().to_string()),
-                "it runs while you are logged in",
-            ),
+            Manager::Launchd => {
+                (launchd_plist(&argv, &search, &self.launchd_log()), "it runs while you are logged in")
+            }
         };
         let old = fs_err::read_to_string(&path).ok().filter(|old| *old != text);
         if old.is_some() && !consent.replace {
@@ -135,12 +254,12 @@ impl App {
                 .because(format!("{} exists, and differs", path.display()))
                 .hint("add --replace to overwrite it"));
         }
-        if self.home.daemon_runs()? && !self.service_status(manager)?.active {
+        if self.home.daemon_runs()? && !manager.is_active() {
             return Err(Code::DaemonRunning
                 .because("a daemon already serves this home, so the service could not start")
                 .hint("stop that `tailpost serve` first; `tailpost status` gives its pid"));
         }
-        let commands = manager.commands(true)?;
+        let steps = manager.starting()?;
         let mut plan = Plan {
             applied: consent.apply,
             notes: vec![note.into(), "it gets this shell's PATH, and no other variable".into()],
@@ -148,49 +267,85 @@ impl App {
         };
         plan.changes = [format!("write {}", path.display())]
             .into_iter()
-            .chain(commands.iter().map(|argv| format!("run {}", argv.join(" "))))
+            .chain(steps.iter().map(|step| format!("run {step}")))
             .collect();
         if consent.apply {
+            which::which(manager.program()).map_err(|_| {
+                Code::ServiceFailed
+                    .because(format!("this machine has no {}", manager.program()))
+                    .hint(BY_HAND)
+            })?;
             if let Some(old) = old {
                 replace_file(plan.backup.insert(path.with_extension("bak")), old.as_bytes(), Keep::Durably)?;
-                // It may not be loaded, which is as good.
-                let _ = manager.commands(false)?.iter().try_for_each(|argv| run(argv));
             }
             replace_file(&path, text.as_bytes(), Keep::Durably)?;
-            commands.iter().try_for_each(|argv| run(argv))?;
+            steps.iter().try_for_each(|step| step.run().map(drop))?;
+            if manager == Manager::Launchd {
+                self.await_launch()?;
+            }
         }
         Ok(plan)
     }
 
-    pub fn uninstall_service(&self, manager: Manager, consent: Consent) -> Result<Plan> {
-        let (path, commands) = (manager.path()?, manager.commands(false)?);
+    fn launchd_log(&self) -> String {
+        self.home.state().join("daemon.log").display().to_string()
+    }
+
+    /// Unlike systemd, launchd reports success as soon as it has started the program.
+    fn await_launch(&self) -> Result<()> {
+        let started = Instant::now();
+        while started.elapsed() < STARTING {
+            if Report::of(&self.home)?.is_some_and(|daemon| !daemon.listening.is_empty()) {
+                return Ok(());
+            }
+            std::thread::sleep(PAUSE);
+        }
+        if Manager::Launchd.is_active() {
+            return Ok(());
+        }
+        Err(Code::ServiceFailed
+            .because("the service is installed, but its daemon has ended")
+            .hint(format!("{} says why; launchd keeps starting it", self.launchd_log())))
+    }
+
+    pub fn uninstall_service(&self, manager: Option<Manager>, consent: Consent) -> Result<Plan> {
+        let manager = Manager::here(manager)?;
+        let (path, stop) = (manager.path()?, manager.stopping());
         let mut plan = Plan {
             applied: consent.apply,
             notes: vec![format!("the mail in {} stays", self.home.path().display())],
             ..Plan::default()
         };
         if path.exists() {
-            plan.changes = commands
-                .iter()
-                .map(|argv| format!("run {}", argv.join(" ")))
-                .chain([format!("remove {}", path.display())])
-                .collect();
+            plan.changes = vec![format!("run {stop}"), format!("remove {}", path.display())];
             if consent.apply {
-                plan.notes.extend(commands.iter().filter_map(|argv| Some(run(argv).err()?.to_string())));
+                match stop.run() {
+                    Err(error) if manager.is_active() => return Err(error),
+                    stopped => plan.notes.extend(stopped.err().map(|error| error.to_string())),
+                }
                 fs_err::remove_file(path)?;
             }
         }
         Ok(plan)
     }
 
-    pub fn service_status(&self, manager: Manager) -> Result<ServiceStatus> {
-        let ask: &[&str] = if manager == Manager::Systemd {
-            &["systemctl", "--user", "is-active", LABEL]
-        } else {
-            &["launchctl", "list", LABEL]
-        };
-        let (path, active) =
-            (manager.path()?, run(&ask.iter().map(ToString::to_string).collect::<Vec<_>>()).is_ok());
+    pub fn service_status(&self, manager: Option<Manager>) -> Result<ServiceStatus> {
+        let manager = Manager::here(manager)?;
+        let (path, active) = (manager.path()?, manager.is_active());
         Ok(ServiceStatus { manager, installed: path.exists(), path, active, daemon: Report::of(&self.home)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_platform_gets_its_own_manager_and_windows_none() {
+        assert_eq!(Manager::on("linux", None).ok(), Some(Manager::Systemd));
+        assert_eq!(Manager::on("macos", None).ok(), Some(Manager::Launchd));
+        for (os, asked) in [("windows", None), ("windows", Some(Manager::Systemd)), ("freebsd", None)] {
+            assert_eq!(Manager::on(os, asked).unwrap_err().code, Code::ServiceFailed);
+        }
     }
 }

@@ -3,13 +3,15 @@
 mod listeners;
 mod monitor;
 mod soundness;
+mod stranded;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tailpost_config::Time;
 use tailpost_mailbox::home::Bell;
 use tailpost_mailbox::{Code, Home, Result};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -40,8 +42,10 @@ pub async fn run(home: Home) -> Result<()> {
     let (server, stop, unfinished) = (Server::new(&app), app.signals.stop.clone(), TaskTracker::new());
     let me = watch::Sender::new(None);
     let mut tasks = Tasks { app: app.clone(), set: JoinSet::new() };
-    let shared = (server.clone(), me.clone());
-    tasks.keep("monitor", move |_| monitor::run(shared.0.clone(), shared.1.clone()));
+    let came_back = Arc::new(Notify::new());
+    let shared = (server.clone(), me.clone(), came_back.clone());
+    tasks.keep("monitor", move |_| monitor::run(shared.0.clone(), shared.1.clone(), shared.2.clone()));
+    tasks.set.spawn(stranded::run(app.clone(), came_back));
     let shared = (server.clone(), unfinished.clone());
     tasks.keep("hooks", move |_| ingest::listen(shared.0.clone(), shared.1.clone()));
     tasks.keep("routes", ingest::router);

@@ -17,25 +17,30 @@ use crate::server::Server;
 const WHILE_DOWN: Duration = Duration::from_millis(500);
 const WHILE_QUIET: Duration = Duration::from_mins(1);
 
-pub(super) async fn run(server: Server, me: watch::Sender<Option<Me>>) -> Result<()> {
+/// `came_back` is told when tailscaled answers after it has been away.
+pub(super) async fn run(server: Server, me: watch::Sender<Option<Me>>, came_back: Arc<Notify>) -> Result<()> {
     let rung = Notify::new();
     tokio::select! {
         result = refresh(&server, &me, &rung) => result,
-        () = listen(&server, &rung) => Ok(()),
+        () = listen(&server, &rung, &came_back) => Ok(()),
     }
 }
 
 /// Any line on the bus, and its opening and closing, may mean that identities have changed.
-async fn listen(server: &Server, rung: &Notify) {
+async fn listen(server: &Server, rung: &Notify, came_back: &Notify) {
     let app = &server.app;
     let stir = || {
         server.identities.forget();
         rung.notify_one();
     };
     let mut config = app.signals.config.subscribe();
+    let mut has_been_away = false;
     loop {
         let api = app.api();
         if let Ok(mut bus) = api.bus().await {
+            if has_been_away {
+                came_back.notify_one();
+            }
             stir();
             tokio::select! {
                 () = async { while bus.rings().await { stir() } } => {}
@@ -43,6 +48,7 @@ async fn listen(server: &Server, rung: &Notify) {
             }
             stir();
         }
+        has_been_away = true;
         sleep(WHILE_DOWN).await;
     }
 }

@@ -84,7 +84,7 @@ pub(super) async fn health(State(server): State<Server>) -> Response {
         "maintenance": {
             "supported": true, "status": status,
             "components": {"requests": part("requests"), "responses": part("outbox"), "attachments": part("files")},
-            "reasons": reasons, "instance": format!("{:016x}", server.instance),
+            "reasons": reasons, "instance": server.app.signals.health.report().instance,
         },
         "receiver_identity": {"status": if me.is_ok() { "ok" } else { "unavailable" }, "restart_required": false},
     });

@@ -32,8 +32,6 @@ pub(crate) struct Parts {
     pub identities: Identities,
     allowances: limits::Allowances,
     refusals: Mutex<trace::Recent>,
-    /// Differs from one start to the next.
-    instance: u64,
 }
 
 impl Server {
@@ -43,7 +41,6 @@ impl Server {
             identities: Identities::new(app),
             allowances: limits::Allowances::default(),
             refusals: Mutex::default(),
-            instance: rand::random(),
         }))
     }
 

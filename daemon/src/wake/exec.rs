@@ -6,7 +6,6 @@ use std::process::Stdio;
 use tailpost_config::{Period, UserPath};
 use tailpost_mailbox::inbox::Message;
 use tailpost_mailbox::wakes::Outcome;
-use tokio::process::Command;
 
 use crate::App;
 use crate::process::Group;
@@ -22,7 +21,7 @@ pub(super) async fn run(app: &App, argv: &[String], message: &Message) -> Outcom
         Ok(path) => path,
         Err(error) => return Outcome::failed(format!("could not write the record: {error}")),
     };
-    let mut command = Command::new(program(&argv[0], home));
+    let mut command = crate::process::command(program(&argv[0], home));
     // No shell is there to expand `~/`.
     let expand = |word: &String| if word.starts_with("~/") { program(word, home) } else { word.into() };
     command.args(argv[1..].iter().map(expand)).arg(&record).current_dir(home);

@@ -189,7 +189,7 @@ fn command(app: &App, shift: &Shift, claim: &Claim, folder: &Path) -> Result<Com
     let message = &claim.message;
     make_dir(&folder.join("files"))?;
     let output = |name| private().open(folder.join(name)).map(fs_err::File::into_file);
-    let mut command = Command::new(&shift.command[0]);
+    let mut command = crate::process::command(&shift.command[0]);
     command
         .args(&shift.command[1..])
         .stdin(Stdio::null())

@@ -117,10 +117,10 @@ impl Home {
 
 /// The free ones, and all. A file system that has no such limit gives none.
 #[cfg(unix)]
-#[allow(clippy::useless_conversion, reason = "the counts have 32 bits on macOS")]
 fn inodes(path: &Path) -> io::Result<(u64, u64)> {
-    let about = nix::sys::statvfs::statvfs(path)?;
-    Ok((about.files_available().into(), about.files().into()))
+    // On macOS `statvfs` has only 32 bits for these, and APFS counts further.
+    let about = nix::sys::statfs::statfs(path)?;
+    Ok((about.files_free(), about.files()))
 }
 
 #[cfg(not(unix))]

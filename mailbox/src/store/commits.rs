@@ -1,11 +1,10 @@
 //! Each commit is counted in the store, and then in a bell. A store that is behind a bell has lost commits.
 
-use std::io::{Seek, Write};
-
-use fs_err::File;
+use std::io::Write;
+use std::path::Path;
 
 use super::Db;
-use crate::home::Bell;
+use crate::home::{Bell, private};
 use crate::{Home, Result};
 
 /// A count that wraps. It is SQLite's `application_id`, since most commits write the first page anyway.
@@ -45,9 +44,10 @@ impl Commits {
     }
 
     /// The commit stands even if nobody hears of it; waiters also look now and then.
-    pub(super) fn ring(self, bell: &mut File) {
+    pub(super) fn ring(self, bell: &Path) {
         let line = format!("{0:08x} {0:08x}\n", self.0);
-        let _ = bell.rewind().and_then(|()| bell.write_all(line.as_bytes()));
+        // macOS and Windows report a write only once the file is closed, so it is not kept open.
+        let _ = private().open(bell).and_then(|mut bell| bell.write_all(line.as_bytes()));
     }
 }
 

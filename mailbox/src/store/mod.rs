@@ -11,9 +11,8 @@ mod tally;
 mod turnstile;
 
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::time::Duration;
-
-use fs_err::File;
 
 use rusqlite::Connection;
 
@@ -33,7 +32,7 @@ pub struct Store {
     role: Bell,
     turnstile: Turnstile,
     opened: Opened,
-    bell: File,
+    bell: PathBuf,
 }
 
 /// What a commit has given the daemon's tasks to do.
@@ -83,9 +82,9 @@ impl Store {
             // A killed daemon may have left a commit unsynced, and a repeat of it is confirmed with no new one.
             home::private().open(home.database().with_extension("db-wal"))?.sync_data()?;
         }
-        let bell = home::private().open(home.bell(role))?;
+
         let (turnstile, opened) = (Turnstile::new(home, role)?, Opened::of(home));
-        Ok(Self { connection, home: home.clone(), role, turnstile, opened, bell })
+        Ok(Self { connection, home: home.clone(), role, turnstile, opened, bell: home.bell(role) })
     }
 
     /// Sets how long a write waits for another process to end its own, and gives the old value.
@@ -158,7 +157,7 @@ impl Store {
         self.opened.check()?;
         tx.run("COMMIT", [])?;
         if let Some(count) = count {
-            count.ring(&mut self.bell);
+            count.ring(&self.bell);
         }
         Ok((result, tx.effects))
     }

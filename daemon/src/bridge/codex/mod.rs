@@ -23,7 +23,8 @@ use crate::wake::exec::program;
 const PAGES_SEARCHED: usize = 10;
 
 fn command(bridge: &CodexBridge, home: &Path) -> Command {
-    let mut command = Command::new(program(bridge.codex_path.as_ref().map_or("codex", |path| &path.0), home));
+    let mut command =
+        crate::process::command(program(bridge.codex_path.as_ref().map_or("codex", |path| &path.0), home));
     command.envs(bridge.codex_home.iter().map(|path| ("CODEX_HOME", path.resolve(home))));
     command
 }

@@ -3,6 +3,7 @@
 mod addressees;
 mod mail;
 mod store;
+mod way_in;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -81,6 +82,9 @@ impl App {
         let (mut found, config) = (Findings::default(), self.config());
         let me = self.check_tailscale(&mut found).await;
         self.check_daemon(me.as_ref(), &config, &mut found)?;
+        if let Some(me) = &me {
+            self.check_way_in(me, &mut found).await;
+        }
         self.look_around().await;
         self.check_settings(&config, &mut found);
         self.check_addressees(&mut found);
@@ -148,7 +152,7 @@ impl App {
             found.warn(
                 "daemon_outdated",
                 message,
-                "restart the daemon, as with `systemctl --user restart tailpost`",
+                "restart the daemon, as `tailpost service install --apply` does",
             );
         }
         for (part, problem) in report.problems {
