@@ -138,6 +138,8 @@ fn layout(kind: &str) -> [&'static [&'static str]; 3] {
         "gollum" => [&["/pages/0/title"], &["/pages/0/summary"], &["/pages/0/html_url"]],
         "wiki" => [&["/page"], &["/comment"], &[]],
         "fork" => [&["/forkee/full_name"], &[], &["/forkee/html_url"]],
+        "package" => [&[], &["/package/package_version/description"], &[]],
+        "registry_package" => [&[], &["/registry_package/package_version/description"], &[]],
         "ping" => [&[], &["/zen"], &[]],
         "page_build" => [&[], &["/build/error/message"], &[]],
         "workflow_dispatch" => [&["/workflow"], &[], &[]],

@@ -1,10 +1,10 @@
-//! A delivery that is accepted can be stored, read back, and shown to a rule.
+//! A delivery that is accepted can be stored, read back, shown to a rule, and rid of what strangers wrote.
 #![no_main]
 
 use std::sync::LazyLock;
 
 use tailpost_config::routing::Router;
-use tailpost_config::{Config, SourceKind};
+use tailpost_config::{Config, Source, SourceKind};
 use tailpost_mailbox::ingest::{Delivered, Event};
 
 static ROUTER: LazyLock<Router> = LazyLock::new(|| {
@@ -21,5 +21,13 @@ libfuzzer_sys::fuzz_target!(|delivery: &str| {
         };
         assert_eq!(serde_json::from_str::<Event>(&serde_json::to_string(&event).unwrap()).unwrap(), event);
         assert!(ROUTER.trace(&event.with_payload(&payload), drop)[0].matched);
+
+        let settings = serde_json::json!({"type": kind, "authors": [event.author]});
+        let source: Source = serde_json::from_value(settings).unwrap();
+        if !event.strangers(&source).is_empty() {
+            let (_, screened) = event.screened(&source, &payload).unwrap();
+            let again = Event::of("s", kind, name, &serde_json::from_str(&screened).unwrap());
+            assert_eq!(again.strangers(&source), [""; 0]);
+        }
     }
 });
