@@ -17,6 +17,11 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     if is_malformed || text.contains('\0') { Err(NotText) } else { Ok(text) }
 }
 
+/// The most that text of this length can take as it is saved. UTF-16 may double it, and adds a mark.
+pub fn most_bytes(length: usize) -> u64 {
+    (length as u64).saturating_mul(2).saturating_add(2)
+}
+
 /// A syntax error in `code`, which names a word processor's quotes if there are any.
 pub fn syntax_error(error: impl Display, code: &str) -> String {
     if code.contains(['“', '”', '„', '‘', '’']) {

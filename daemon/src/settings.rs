@@ -31,7 +31,7 @@ impl Settings {
     }
 }
 
-/// A file that a person may have saved, in any editor.
+/// A file that any editor or shell may have written.
 pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     let bytes = fs_err::read(path)?;
     let not_text = |why| io::Error::new(io::ErrorKind::InvalidData, format!("{} is {why}", path.display()));

@@ -11,9 +11,8 @@ use tailpost_mailbox::{Code, Result, envelope, intake, json};
 fn read_limited(app: &App, source: impl Read, name: &str) -> Result<String> {
     let (config, mut bytes) = (app.config(), Vec::new());
     let too_large = || intake::too_large(&config).hint("send it with --file");
-    // UTF-16 takes up to twice the room, and two bytes for its mark.
-    let most = 2 * config.max_msg_bytes + 2;
-    if source.take(most as u64 + 1).read_to_end(&mut bytes)? > most {
+    let most = text::most_bytes(config.max_msg_bytes);
+    if source.take(most.saturating_add(1)).read_to_end(&mut bytes)? as u64 > most {
         return Err(too_large());
     }
     let text = text::decode(&bytes)

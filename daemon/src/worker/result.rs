@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tailpost_config::Config;
+use tailpost_config::{Config, text};
 use tailpost_mailbox::Result;
 use tailpost_mailbox::files::MOST_FILES;
 use tailpost_mailbox::home::{Keep, replace_file};
@@ -11,6 +11,7 @@ use tailpost_mailbox::request::RequestState;
 use crate::files::Strays;
 use crate::files::folder::{Folder, Stray, stray};
 use crate::ops::requests::Response;
+use crate::settings::read_text;
 
 /// Standard output as the result's text. Output that is too long for a message, or not text, goes as a file.
 /// `error` is how the run failed, if it did.
@@ -20,8 +21,8 @@ pub(super) fn collect(config: &Config, run_folder: &Path, error: Option<&str>) -
     // A file's name is in its offer twice, and once of those percent-encoded.
     let offers: usize = files.iter().map(|path| 512 + 4 * path.file_name().unwrap_or_default().len()).sum();
     let room = config.max_msg_bytes.saturating_sub(1024 + offers);
-    let text = (fs_err::metadata(&stdout)?.len() <= room as u64)
-        .then(|| fs_err::read_to_string(&stdout).ok())
+    let text = (fs_err::metadata(&stdout)?.len() <= text::most_bytes(room))
+        .then(|| read_text(&stdout).ok())
         .flatten();
     let text = text.filter(|text| serde_json::json!(text).to_string().len() <= room).unwrap_or_else(|| {
         files.push(stdout);

@@ -4,8 +4,10 @@ use serde_json::json;
 
 use super::{open_hub, write};
 use crate::assert_has;
+use crate::claims::{office, row};
 use crate::crew::{SECRET, fields, issue, mail};
 use crate::support::World;
+use crate::worker::work;
 
 /// UTF-8 with a mark, and UTF-16 both ways round.
 fn saved(text: &str) -> [Vec<u8>; 3] {
@@ -68,4 +70,15 @@ fn secrets_hook_bodies_and_route_test_files_are_read_alike() {
     }
     std::fs::write(hub.home.join("secret"), b"s\0e\0").unwrap();
     assert_has(hub.finding("source_secret").unwrap(), "UTF-16");
+}
+
+#[test]
+fn a_workers_output_is_its_result_however_it_is_encoded() {
+    let solo = office(&json!({}));
+    for output in saved("réussi") {
+        std::fs::write(solo.home.join("output"), output).unwrap();
+        let id = solo.id("send @a go");
+        solo.ok(&work("--drain --complete-on-exit", "cat output"));
+        assert_eq!(row(&solo, &id)["outcome"]["text"], "réussi");
+    }
 }
