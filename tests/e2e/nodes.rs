@@ -61,6 +61,7 @@ fn a_node_that_gets_anothers_id_gets_none_of_its_mail_files_or_requests() {
     assert_eq!(stranger.connect(&server).get(&format!("/f/{token}/private.txt")).status, 404);
     assert_eq!(stranger.connect(&server).get(&format!("/requests/{asked}")).status, 404);
     assert_has(server.finding("node_replaced").unwrap(), "1 message for laptop");
+    assert_has(&server.json(&format!("why {waiting}"))["next"], "--to MACHINE");
     assert_has(server.log(), "an id has passed to another node");
     assert_has(server.error("send node:32 private", "unknown_peer"), "before it became stranger");
 

@@ -4,11 +4,12 @@ use serde::Serialize;
 use tailpost_config::{Time, WakeLevel, text};
 use tailpost_mailbox::history::Event;
 use tailpost_mailbox::inbox::{Message, State};
-use tailpost_mailbox::outbox::{Delivery, Entry, Route};
+use tailpost_mailbox::outbox::{Delivery, Entry, Route, Target};
 use tailpost_mailbox::request::{Direction, Progress, Refusal};
 use tailpost_mailbox::wakes::{WakeState, nearest_agent};
 use tailpost_mailbox::work::{Attempt, Bar, Ending, HoldReason, Work};
 use tailpost_mailbox::{Code, MessageId, Result};
+use tailpost_tailnet::Node;
 
 use crate::App;
 
@@ -136,6 +137,9 @@ impl App {
     fn advice_for_sent(&self, entry: &Entry, progress: Option<Progress>) -> Result<Option<String>> {
         let id = entry.id();
         Ok(match entry.state {
+            Delivery::Queued if self.has_left(&entry.line.route.target)? => Some(format!(
+                "If its machine has joined anew, run `tailpost outbox retry {id} --to MACHINE`. `outbox cancel {id}` gives it up."
+            )),
             Delivery::Queued if self.home.daemon_runs()? => {
                 Some("It is retried by itself; `tailpost outbox flush` tries now.".into())
             }
@@ -160,6 +164,12 @@ impl App {
             }
             _ => Some(format!("Once the cause is put right, run `tailpost outbox retry {id}`.")),
         })
+    }
+
+    /// Whether the tailnet, as last seen, is without this addressee.
+    fn has_left(&self, target: &Target) -> Result<bool> {
+        let Target::Node(id) = target else { return Ok(false) };
+        Ok(self.read(|db| db.peer::<Node>(id))?.is_none())
     }
 
     fn advice_for_received(&self, message: &Message) -> Result<Option<String>> {
