@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f packaging/Dockerfile -t tailpost .
 # The image has no tailscaled. compose.yaml runs it beside one.
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN cargo build --release --locked -p tailpost

@@ -29,7 +29,7 @@ jobs:
     container: ${{ matrix.image }}
     timeout-minutes: 60
     env:
-      RUSTUP_TOOLCHAIN: "1.95"
+      RUSTUP_TOOLCHAIN: "1.100"
       TARGET: ${{ matrix.target }}
     steps:
       - uses: actions/checkout@v5

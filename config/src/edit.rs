@@ -59,7 +59,7 @@ impl Editor {
         if old.as_ref() == Some(&new) {
             return;
         }
-        let was = old.map(|old| format!(" (was {old})")).unwrap_or_default();
+        let was = old.map_or_default(|old| format!(" (was {old})"));
         self.changes.push(format!("set {} to {new}{was}", dotted(path)));
         if let Some(property) = self.property(path) {
             property.set_value(input(new));

@@ -88,7 +88,10 @@ mod tests {
             codes(r#"{"wake_policy": {"peers": {"tag:ci": "now", "a tag:ci": "none"}}}"#),
             ["rule_hidden"]
         );
-        assert!(codes(r#"{"wake_policy": {"peers": {"a tag:ci": "none", "tag:ci": "now"}}}"#).is_empty());
+        assert_eq!(
+            codes(r#"{"wake_policy": {"peers": {"a tag:ci": "none", "tag:ci": "now"}}}"#),
+            [] as [&str; 0]
+        );
     }
 
     #[test]

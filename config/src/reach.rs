@@ -246,7 +246,7 @@ mod tests {
             found.iter().map(|warning| warning.code).collect::<Vec<_>>()
         };
         assert_eq!(codes("user:sam"), ["peer_not_admitted"]);
-        assert!(codes("ci").is_empty());
-        assert!(codes("cap:example.com/cap/x").is_empty());
+        assert_eq!(codes("ci"), [] as [&str; 0]);
+        assert_eq!(codes("cap:example.com/cap/x"), [] as [&str; 0]);
     }
 }

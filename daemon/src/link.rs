@@ -231,7 +231,7 @@ impl Link {
         let (port, own_port) = (self.port, self.app.config().port.get());
         let open = self.ready().await?;
         // An address is always one of the peer's names, even in the moment after a rename.
-        let host = open.peer.ips.first().map(|ip| format!("{}:{port}", Host::Ip(*ip))).unwrap_or_default();
+        let host = open.peer.ips.first().map_or_default(|ip| format!("{}:{port}", Host::Ip(*ip)));
         let request = request
             .header(header::HOST, host)
             .header(PORT_HEADER, own_port)

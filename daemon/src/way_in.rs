@@ -83,7 +83,7 @@ async fn health(stream: Box<dyn Stream>, address: SocketAddr) -> Option<(StatusC
     let request =
         Request::get("/health").header(header::HOST, address.to_string()).body(Body::empty()).ok()?;
     let (head, body) = sender.send_request(request).await.ok()?.into_parts();
-    let body = Limited::new(body, 64 << 10).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let body = Limited::new(body, 64 << 10).collect().await.map_or_default(|body| body.to_bytes());
     let health: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
     Some((head.status, health["maintenance"]["instance"].as_str().map(Into::into)))
 }

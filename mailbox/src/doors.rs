@@ -62,7 +62,7 @@ fn envelope() -> impl Strategy<Value = String> {
     let ext = proptest::option::of((select(vec!["origin", "payload", "other"]), free_json()));
     (role, time, id, dots, name, ext).prop_map(|(role, time, id, dots, name, ext)| {
         let role = role.replace("DOTS", &".".repeat(dots)).replace("NAME", &name);
-        let ext = ext.map(|(key, json)| format!(r#","ext":{{"{key}":{json}}}"#)).unwrap_or_default();
+        let ext = ext.map_or_default(|(key, json)| format!(r#","ext":{{"{key}":{json}}}"#));
         format!(r#"{{"v":1,"id":"{id}","ts":"{time}",{role}{ext}}}"#)
     })
 }

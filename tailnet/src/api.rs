@@ -160,7 +160,7 @@ impl Status {
         }
         let node = |node: StatusNode| Node {
             dns_name: plain(&node.name),
-            user: self.users.get(&node.user).map(|user| user.login.clone()).unwrap_or_default(),
+            user: self.users.get(&node.user).map_or_default(|user| user.login.clone()),
             id: node.id,
             ips: node.ips,
             tags: node.tags,

@@ -122,7 +122,7 @@ fn browsers_local_processes_and_forged_senders_are_refused() {
     let mut local =
         crate::support::http::Wire::new(std::net::TcpStream::connect(("127.0.0.1", server.port())).unwrap());
     local.post("/msg", &laptop.envelope(&server, &json!({}))).assert_refused(403, "unknown tailnet peer");
-    assert!(server.texts().is_empty());
+    assert_eq!(server.texts(), Vec::<String>::new());
 
     for host in ["server", "Server.example.ts.net.:7766", "[fd7a:115c:a1e0::2]:7766"] {
         assert_eq!(with("Host", host).status, 202, "{host}");

@@ -42,7 +42,7 @@ fn broken_and_oversized_bodies_are_named() {
     }
     assert_has(laptop.run_with_input("send server -", &vec![b'x'; 300_000]).stderr, "max 262144 bytes");
     assert_has(laptop.run_with_input("send server -", b"\xff").stderr, "not UTF-8");
-    assert!(laptop.rows("outbox").is_empty());
+    assert_eq!(laptop.rows("outbox"), Vec::<Value>::new());
     assert_eq!(
         post_raw(&laptop, &server, "/msg", "application/json", &with_text("\\ud83d\\ude00")).status,
         202

@@ -120,7 +120,7 @@ fn claude_is_launched_once_and_an_uncertain_launch_is_settled_by_listing() {
     let listing = "test \"$1\" = agents && exec cat sessions";
     let claude = stand_in(&server, &format!("{listing}\necho \"$4\" >> launched; {UNTIL_GO}"));
     server.ok(&format!("claude-bridge install --claude-path {claude} --workdir . --apply"));
-    assert!(server.lines("launched").is_empty());
+    assert_eq!(server.lines("launched"), Vec::<String>::new());
     let first = server.id("send @claude one --wake now");
     eventually("the launch", || server.lines("launched").len() == 1);
     server.serve();

@@ -71,7 +71,7 @@ fn removing_an_adapter_says_what_wakes_the_agent_afterwards() {
     );
     assert_has(machine.ok("wake-config --remove-adapter --apply"), "nothing wakes 'codex'");
     machine.ok("agents remove codex --apply");
-    assert!(machine.rows("agents").is_empty());
+    assert_eq!(machine.rows("agents"), Vec::<serde_json::Value>::new());
 }
 
 #[test]

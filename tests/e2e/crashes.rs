@@ -53,7 +53,10 @@ fn every_send_arrives_once_and_in_order_while_both_daemons_are_killed() {
         |rows: Vec<Value>| rows.iter().map(|row| row["id"].as_str().unwrap().to_owned()).collect::<Vec<_>>();
     let arrived = ids(server.rows("inbox"));
     assert_eq!(arrived.len(), sends);
-    assert!(arrived == ids(laptop.rows("outbox --state delivered")));
+    assert!(
+        arrived == ids(laptop.rows("outbox --state delivered")),
+        "what arrived is not what was delivered"
+    );
     for own in printed {
         let mut rest = arrived.iter();
         assert!(

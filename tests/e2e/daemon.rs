@@ -53,7 +53,7 @@ fn on_another_tailnet_peers_wait_until_the_rules_are_confirmed() {
     }
     eventually("the notice", || ci.post(&server, &json!({})).json()["code"] == "receiver_identity_changed");
     server.error("whoami", "tailnet_changed");
-    assert!(server.texts().is_empty());
+    assert_eq!(server.texts(), Vec::<String>::new());
     server.ok("policy set --this-tailnet --apply");
     eventually("an acceptance", || ci.post(&server, &json!({})).status == 202);
 }

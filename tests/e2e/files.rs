@@ -193,8 +193,8 @@ fn a_download_cut_midway_is_resumed_or_with_no_ranges_begun_again() {
         let server = on_demand(&world);
         let id = offer(&old, &server, &[("large", ":7766/f/t/large", &noise(SIZE))]);
         server.error(&format!("fetch {id}"), "unreachable");
-        assert!(named(&server, &id).is_empty());
-        assert!(contents(&server, &id) == [noise(SIZE)]);
+        assert_eq!(named(&server, &id), Vec::<String>::new());
+        assert!(contents(&server, &id) == [noise(SIZE)], "the files differ");
         assert_eq!(old.mock.seen("GET /f/")[2].header("range"), Some("bytes=1048576-"));
     }
 }

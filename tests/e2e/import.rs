@@ -353,7 +353,7 @@ fn nothing_is_guessed_while_the_config_or_the_tailnet_cannot_be_read() {
     let config = old.folder.join("config.json");
     std::fs::remove_file(&config).and_then(|()| std::fs::create_dir(&config)).unwrap();
     beta.error("import old", "storage");
-    assert!(beta.texts().is_empty());
+    assert_eq!(beta.texts(), Vec::<String>::new());
 }
 
 #[test]

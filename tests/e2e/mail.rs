@@ -191,7 +191,7 @@ fn foreign_ids_may_start_with_a_dash_or_differ_by_case() {
     server.error("show -h_", "not_found");
     server.error("show -", "ambiguous");
     server.ok("ack --abcdefgh -hbcdefgh -hBcdefgh --json");
-    assert!(server.rows("inbox --pending").is_empty());
+    assert_eq!(server.rows("inbox --pending"), Vec::<serde_json::Value>::new());
 }
 
 #[test]

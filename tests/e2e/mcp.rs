@@ -139,5 +139,5 @@ fn without_allow_replies_nothing_leaves_the_agent_but_receipts_and_blocked() {
     }
     server.error(&format!("reply {plain} hi"), "replies_disabled");
     assert_eq!(client.call("ack", &json!({"id": plain}))["already"], false);
-    assert!(laptop.texts().is_empty());
+    assert_eq!(laptop.texts(), Vec::<String>::new());
 }

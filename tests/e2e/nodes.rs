@@ -143,7 +143,7 @@ fn mail_for_a_node_whose_key_has_expired_waits_for_its_login() {
     assert_has(server.ok("peers"), "its key has expired");
     assert_has(server.finding("peer_expired").unwrap(), "1 message for laptop");
     assert_has(server.error("policy explain laptop", "unknown_peer"), "key has expired");
-    assert!(laptop.texts().is_empty());
+    assert_eq!(laptop.texts(), Vec::<String>::new());
     world.net.update("laptop", |node| node.expired = false);
     eventually("the mail to arrive", || laptop.texts() == ["waited"]);
 }

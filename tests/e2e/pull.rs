@@ -70,7 +70,7 @@ fn a_pull_request_carries_files_both_ways_with_no_daemon_on_the_asker() {
     let id = sent["id"].as_str().unwrap();
 
     world.net.stop("server");
-    assert!(contents(&server, id) == [input, Vec::new()]);
+    assert!(contents(&server, id) == [input, Vec::new()], "the files differ");
     server.start_tailscale();
     server.error(&format!("request respond {id} done --file output.bin --ttl-hours 1"), "usage");
     let responded = server.json(&format!("request respond {id} done --file output.bin"));
@@ -78,8 +78,8 @@ fn a_pull_request_carries_files_both_ways_with_no_daemon_on_the_asker() {
     assert_eq!(laptop.ok(&format!("request wait {id}")), "done\n");
     assert_eq!(view(&laptop, id)["response"]["fetch"][0].get("expires"), None);
     server.ok("request maintain");
-    assert!(contents(&laptop, responded["response_id"].as_str().unwrap()) == [output]);
-    assert!(server.rows("outbox").is_empty());
+    assert!(contents(&laptop, responded["response_id"].as_str().unwrap()) == [output], "the files differ");
+    assert_eq!(server.rows("outbox"), Vec::<Value>::new());
 
     std::fs::write(server.home.join(format!("inbox/{id}/files/input.bin")), "edited").unwrap();
     assert_has(&server.error(&format!("fetch {id}"), "bad_file")["message"], "has been changed");
@@ -235,7 +235,7 @@ fn a_cut_upload_is_resumed_unchanged_and_yobiru_is_polled_by_backoff() {
     write(&world, &[("input", b"as it was")]);
     let sent = laptop.json("request send old work --transport pull --file input");
     assert_holds(&sent, &json!({"state": "queued", "submission": "prepared"}));
-    assert!(old.messages().is_empty());
+    assert_eq!(old.messages(), Vec::<Value>::new());
 
     let id = sent["id"].as_str().unwrap();
     write(&world, &[("input", b"edited since")]);
@@ -264,7 +264,7 @@ fn uploads_belong_to_their_sender_and_outlast_a_crash() {
     let mut rival = Pull::new(&other, &server, 900, &[]);
     rival.envelope["id"] = pull.id().into();
     rival.post("/requests/prepare").assert_refused(409, "conflicts");
-    assert!(server.texts().is_empty());
+    assert_eq!(server.texts(), Vec::<String>::new());
 
     server.serve();
     assert_eq!(pull.post("/requests/prepare").json()["uploaded"], json!([format!("{:032}", 0)]));

@@ -90,7 +90,7 @@ fn a_request_is_received_runs_and_completes() {
     laptop.error(&format!("reply {response_id} thanks"), "wrong_state");
     assert!(laptop.texts().is_empty() && laptop.lines("woken").is_empty());
     assert_eq!(laptop.rows("outbox").len(), 1);
-    assert!(server.rows("inbox --pending").is_empty());
+    assert_eq!(server.rows("inbox --pending"), Vec::<Value>::new());
     let incoming = server.json(&format!("request status {id} --direction incoming"));
     assert_holds(&incoming, &json!({"state": "completed", "late": false, "final_response_id": response_id}));
     laptop.error(&format!("request status {id} --direction incoming"), "not_found");
@@ -263,7 +263,7 @@ fn a_slow_senders_request_wakes_nobody_and_its_timeout_names_the_clock() {
     let timeout = until("the timeout", || slow.messages().into_iter().nth(1));
     assert_eq!(timeout["response"], json!({"state": "timed_out", "seq": 2}));
     assert_has(&timeout["text"], "clock");
-    assert!(server.lines("woken").is_empty());
+    assert_eq!(server.lines("woken"), Vec::<String>::new());
 }
 
 #[test]
@@ -298,7 +298,7 @@ fn any_order_loss_or_repetition_of_responses_ends_the_same() {
         }
         assert_holds(&view(&laptop, &id), &json!({"state": "failed", "seq": 5, "response": all[4]}));
     }
-    assert!(laptop.texts().is_empty());
+    assert_eq!(laptop.texts(), Vec::<String>::new());
 }
 
 #[test]

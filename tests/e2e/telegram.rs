@@ -347,7 +347,7 @@ fn a_group_is_followed_to_its_supergroup_however_the_news_comes() {
         assert_eq!(mail(&hub, 1, "text_preview"), ["still me"]);
         hub.ok("send source:phone done --as lead");
         eventually("the answer", || bot.state().sent.contains(&json!({"chat_id": NEW, "text": "done"})));
-        assert!(hub.rows("outbox --state refused").is_empty());
+        assert_eq!(hub.rows("outbox --state refused"), Vec::<Value>::new());
     }
 }
 

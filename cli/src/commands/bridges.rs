@@ -108,7 +108,7 @@ fn status(out: &mut Printer, status: &BridgeStatus) {
             "{}  {}{}",
             wake.id,
             wake.state,
-            wake.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default()
+            wake.error.as_ref().map_or_default(|error| format!(": {error}"))
         );
         let facts = [
             wake.receipt.as_ref().map(|_| "receipt".into()),

@@ -47,11 +47,7 @@ pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
 
 /// The sender, as `send` would take it.
 fn address(message: &Message, machine: &str, own_port: u16) -> String {
-    let port = message
-        .reply_port
-        .filter(|port| *port != own_port)
-        .map(|port| format!(":{port}"))
-        .unwrap_or_default();
+    let port = message.reply_port.filter(|port| *port != own_port).map_or_default(|port| format!(":{port}"));
     match (&message.sender, &message.envelope.from_agent) {
         (Sender::Local, Some(agent)) => format!("@{agent}"),
         (_, Some(agent)) => format!("{machine}{port}/{agent}"),
@@ -63,7 +59,7 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
     let unacked = if row.state.is_pending() { '*' } else { ' ' };
     let failed = if row.wake_failed { '!' } else { ' ' };
     let doubt = if row.agent_known { "" } else { "?" };
-    let to = row.agent.map(|agent| format!(" -> @{agent}{doubt}")).unwrap_or_default();
+    let to = row.agent.map_or_default(|agent| format!(" -> @{agent}{doubt}"));
     say!(out, "{unacked}{failed} {}  {}  {from}{to}", row.id, &local(row.received_at)[5..16]);
     let kind = if row.kind == "text" { String::new() } else { format!("[{}] ", row.kind) };
     let files = if row.files == 0 { String::new() } else { format!("({}) ", text::count(row.files, "file")) };
@@ -125,7 +121,7 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
     envelope.reply_to.iter().for_each(|id| out.field("reply to", id));
     out.field("wake", format_args!("{} ({})", message.wake.effective, message.wake.reason));
     if let Some(wake) = &message.wake_delivery {
-        let error = wake.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+        let error = wake.error.as_ref().map_or_default(|error| format!(": {error}"));
         let attempts = text::count(wake.attempts, "attempt");
         out.field("adapter", format_args!("{}, {} after {attempts}{error}", wake.adapter, wake.state));
     }

@@ -104,7 +104,7 @@ pub async fn route(app: &App, args: Route, out: &mut Printer) -> Result<()> {
                 });
             out.field("rule", format_args!("{}: {verdict}", tried.id));
         }
-        let effect = Some(effect(&it.routed.action)).filter(|_| it.routed.state == EventState::Routed);
+        let effect = (it.routed.state == EventState::Routed).then(|| effect(&it.routed.action));
         out.field(
             "result",
             text::list(
@@ -145,12 +145,11 @@ fn fate(stored: &Stored) -> String {
         .route
         .as_ref()
         .filter(|_| stored.state != EventState::Quarantined)
-        .map(|id| format!(" by \"{id}\""))
-        .unwrap_or_default();
+        .map_or_default(|id| format!(" by \"{id}\""));
     format!(
         "{}{rule}{}",
         stored.state,
-        stored.routing.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default()
+        stored.routing.reason.as_ref().map_or_default(|why| format!(": {why}"))
     )
 }
 

@@ -63,11 +63,8 @@ fn show(out: &mut Printer, policy: &Policy) {
     }
     for refusal in &policy.refusals {
         say!(out, "  {}  {}", local(refusal.at), refusal.peer.name());
-        let remedy = refusal
-            .admitted_by
-            .as_ref()
-            .map(|rule| format!("; \"{rule}\" would admit it"))
-            .unwrap_or_default();
+        let remedy =
+            refusal.admitted_by.as_ref().map_or_default(|rule| format!("; \"{rule}\" would admit it"));
         say!(out, "    {}{remedy}", refusal.reason);
     }
     for refusal in &policy.unidentified {
@@ -87,7 +84,7 @@ fn explain(out: &mut Printer, it: &Explanation) {
     }
     say!(out, "");
     for tried in &it.rules {
-        let level = tried.level.map(|level| format!(" = {level}")).unwrap_or_default();
+        let level = tried.level.map_or_default(|level| format!(" = {level}"));
         say!(out, "{}: \"{}\"{level}", tried.list, tried.rule);
         say!(out, "    {}", tried.miss.as_ref().map_or("matches".into(), |miss| format!("no: {miss}")));
     }
@@ -101,7 +98,7 @@ fn explain(out: &mut Printer, it: &Explanation) {
         .iter()
         .for_each(|rule| out.field("", format_args!("the rule \"{rule}\" would admit it")));
     let Some(wake) = &it.wake else { return };
-    let whom = it.agent.as_ref().map(|agent| format!(" for @{agent}")).unwrap_or_default();
+    let whom = it.agent.as_ref().map_or_default(|agent| format!(" for @{agent}"));
     out.field("wake", format_args!("{}{whom}, if it asks for now at {}", wake.effective, local(it.at)));
     let rule =
         it.wake_rule.as_ref().map_or("default_max".into(), |rule: &Rule| format!("the rule \"{rule}\""));

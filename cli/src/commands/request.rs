@@ -96,7 +96,7 @@ pub fn result(out: &mut Printer, view: &View) {
 fn other_end(view: &View) -> String {
     let (word, agent) =
         if view.direction == Direction::Outgoing { ("to", &view.agent) } else { ("from", &view.from_agent) };
-    format!("{word} {}{}", view.peer, agent.as_ref().map(|agent| format!("/{agent}")).unwrap_or_default())
+    format!("{word} {}{}", view.peer, agent.as_ref().map_or_default(|agent| format!("/{agent}")))
 }
 
 fn list_row(out: &mut Printer, view: &View) {
@@ -126,10 +126,7 @@ fn status(out: &mut Printer, status: &Status) {
     if let Some(submission) = view.submission {
         out.field(
             "submission",
-            format_args!(
-                "{submission}{}",
-                view.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default()
-            ),
+            format_args!("{submission}{}", view.error.as_ref().map_or_default(|error| format!(": {error}"))),
         );
     }
     if view.wake.is_some() && !view.start_confirmed && !view.outcome_known && view.refusal.is_none() {

@@ -163,11 +163,7 @@ pub async fn doctor(home: Result<Home>, peer: Option<&Dest>, out: &mut Printer) 
             out.field("  fix", &finding.fix);
         }
         all.is_empty().then(|| {
-            say!(
-                out,
-                "Nothing is wrong{}.",
-                peer.map(|peer| format!(" here, and {peer} answers")).unwrap_or_default()
-            )
+            say!(out, "Nothing is wrong{}.", peer.map_or_default(|peer| format!(" here, and {peer} answers")))
         });
     });
     match findings.iter().filter(|finding| finding.severity == Severity::Error).count() {

@@ -77,8 +77,7 @@ impl App {
         let Some(wake) = message.wake_delivery.clone() else { return Ok(None) };
         let progress = self
             .read(|db| db.request(message.id(), Direction::Incoming))?
-            .map(|request| request.progress)
-            .unwrap_or_default();
+            .map_or_default(|request| request.progress);
         let response =
             progress.final_response_id.as_ref().map(|id| self.read(|db| db.entry(id))).transpose()?.flatten();
         let (now, is_request) = (Time::now(), message.envelope.request.is_some());

@@ -19,7 +19,7 @@ pub(super) struct Introduction {
 
 impl Introduction {
     pub fn new(info: Info, asked_at: Time, now: Time) -> Self {
-        let skew = info.generated_at.map(|theirs| Skew::measure(theirs, asked_at, now)).unwrap_or_default();
+        let skew = info.generated_at.map_or_default(|theirs| Skew::measure(theirs, asked_at, now));
         Self { info, skew, read_at: now }
     }
 

@@ -116,7 +116,7 @@ fn misdirected(config: &Config, method: &Method, path: &str) -> Option<String> {
     let Some((name, source)) = meant_source(config, path) else {
         let typed = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let near = text::nearest(typed, config.sources.keys().map(String::as_str));
-        let advice = near.map(|near| format!("; did it mean /hooks/{near}?")).unwrap_or_default();
+        let advice = near.map_or_default(|near| format!("; did it mean /hooks/{near}?"));
         return Some(format!("{shown} is the path of no source{advice}"));
     };
     if source.kind == SourceKind::Telegram {

@@ -110,8 +110,7 @@ impl Switchboard {
         let last = trace.last().filter(|last| last.matched || last.error.is_some());
         let mut action = last
             .filter(|last| last.matched)
-            .map(|_| self.config.routes[trace.len() - 1].action.clone())
-            .unwrap_or_default();
+            .map_or_default(|_| self.config.routes[trace.len() - 1].action.clone());
         let mut own = None;
         // An agent knows what it has done, but not that it has gone wrong.
         if let Some((_, account)) =
@@ -234,7 +233,7 @@ impl Switchboard {
         parcel: Parcel,
         handoff: Option<&Handoff>,
     ) -> Result<(Vec<(Route, Letter)>, Option<Snapshot>)> {
-        let fetched = handoff.map(|handoff| handoff.files.clone()).unwrap_or_default();
+        let fetched = handoff.map_or_default(|handoff| handoff.files.clone());
         let snapshot = self.attach(fetched, &parcel.overflow).await?;
         let files = snapshot.as_ref().and_then(|snapshot| snapshot.attached.as_ref());
         let letter = |(route, agent)| {

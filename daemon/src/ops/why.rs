@@ -40,7 +40,7 @@ impl Timeline {
 }
 
 fn because(error: Option<&String>) -> String {
-    error.map(|error| format!(": {error}")).unwrap_or_default()
+    error.map_or_default(|error| format!(": {error}"))
 }
 
 impl App {
@@ -194,7 +194,7 @@ impl App {
         let resolve = format!("`tailpost resolve {id}` with --requeue, --completed or --failed");
         let wake = message.wake_delivery.as_ref().map(|wake| wake.state);
 
-        let agent = message.to.agent.as_ref().map(|agent| format!(" --agent {agent}")).unwrap_or_default();
+        let agent = message.to.agent.as_ref().map_or_default(|agent| format!(" --agent {agent}"));
         Ok(Some(match (message.state, work.retry_at) {
             (State::Ready, _) | (State::Held, Some(_)) if message.is_out_of_time(Time::now()) => format!(
                 "It is overdue, so nobody is given it. Have it done late with `tailpost resolve {id} --requeue`, answer it with `tailpost reply {id} TEXT`, or ack it."
@@ -246,9 +246,8 @@ impl App {
 fn arrival(timeline: &mut Timeline, message: &Message) {
     let at = Some(message.received_at);
     let owner = message.sender.peer().map(|peer| format!(" ({})", peer.owner()));
-    let from_agent =
-        message.envelope.from_agent.as_ref().map(|agent| format!("/{agent}")).unwrap_or_default();
-    let to = message.to.agent.as_ref().map(|agent| format!(", for @{agent}")).unwrap_or_default();
+    let from_agent = message.envelope.from_agent.as_ref().map_or_default(|agent| format!("/{agent}"));
+    let to = message.to.agent.as_ref().map_or_default(|agent| format!(", for @{agent}"));
     timeline.add(
         at,
         "received",
@@ -269,14 +268,10 @@ fn arrival(timeline: &mut Timeline, message: &Message) {
 }
 
 fn departure(timeline: &mut Timeline, entry: &Entry) {
-    let wake = entry
-        .wake
-        .as_ref()
-        .map(|wake| {
-            let taker = if wake.worker { "; a worker takes it" } else { "" };
-            format!("; wake {}, {}{taker}", wake.effective, wake.reason)
-        })
-        .unwrap_or_default();
+    let wake = entry.wake.as_ref().map_or_default(|wake| {
+        let taker = if wake.worker { "; a worker takes it" } else { "" };
+        format!("; wake {}, {}{taker}", wake.effective, wake.reason)
+    });
     let doubt = if entry.maybe_delivered && entry.state != Delivery::Delivered {
         "; it may have arrived"
     } else {
@@ -332,8 +327,7 @@ fn claims(timeline: &mut Timeline, work: &Work) {
         timeline.add(Some(*claimed_at), "claimed", format!("attempt {number}, with a lease of {lease}"));
         if let Some(run) = run {
             let output = run.artifacts.first().and_then(|path| path.parent());
-            let output =
-                output.map(|folder| format!("; its output is in {}", folder.display())).unwrap_or_default();
+            let output = output.map_or_default(|folder| format!("; its output is in {}", folder.display()));
             timeline.add(run.started_at, "run", format!("{} started{output}", run.id));
             timeline.add(
                 run.ended_at,

@@ -65,7 +65,7 @@ pub async fn run(home: Home) -> Result<()> {
     tasks.keep("backstop", backstop);
 
     #[cfg(unix)]
-    let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let result = tokio::select! {
         () = interrupted => Ok(()),
         Some(fatal) = tasks.set.join_next() => joined(fatal).flatten(),

@@ -79,7 +79,7 @@ fn refusal(status: reqwest::StatusCode, wait: Option<Duration>) -> Outcome {
         500.. => "server_error",
         _ => "rejected",
     };
-    let after = wait.map(|wait| format!(", Retry-After {}", wait.as_secs())).unwrap_or_default();
+    let after = wait.map_or_default(|wait| format!(", Retry-After {}", wait.as_secs()));
     Outcome::Failed { error: format!("{code} (HTTP {}{after})", status.as_u16()), wait }
 }
 

@@ -65,11 +65,8 @@ impl OldRecord {
     }
 
     pub fn receiver(&self) -> String {
-        let to = || {
-            Envelope::parse(self.envelope.get().as_bytes())
-                .map(|(envelope, _)| envelope.to)
-                .unwrap_or_default()
-        };
+        let to =
+            || Envelope::parse(self.envelope.get().as_bytes()).map_or_default(|(envelope, _)| envelope.to);
         self.received.node.clone().unwrap_or_else(to)
     }
 }

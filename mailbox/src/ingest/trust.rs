@@ -18,7 +18,7 @@ impl Event {
     pub fn doubt(&self, source: &Source) -> Option<String> {
         let nearest = |login: &str| {
             let near = text::nearest(login, source.authors.iter().map(String::as_str));
-            near.map(|near| format!(" (the nearest is '{near}')")).unwrap_or_default()
+            near.map_or_default(|near| format!(" (the nearest is '{near}')"))
         };
         let author = &self.author;
         if !source.trusts(author) {

@@ -89,7 +89,7 @@ impl Tx<'_> {
         self.effects.outbox = true;
         let strand = match &envelope.reply_to {
             Some(request) if envelope.response.is_some() => request.to_string(),
-            _ => envelope.agent_name().map(|agent| agent.to_string()).unwrap_or_default(),
+            _ => envelope.agent_name().map_or_default(|agent| agent.to_string()),
         };
         self.run(
             "UPDATE lines SET queued = queued + 1, kicks = kicks + 1, retired = 0 WHERE id = ?1",

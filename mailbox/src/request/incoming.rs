@@ -301,7 +301,7 @@ fn same_result(request: &Request, answer: &Answer) -> Result<MessageId> {
     let files = |offered: &[crate::envelope::Offered]| {
         offered.iter().map(|f| (f.name.clone(), f.sha256.clone())).collect::<Vec<_>>()
     };
-    let offered = answer.files.as_ref().map(Attached::offered).unwrap_or_default();
+    let offered = answer.files.as_ref().map_or_default(Attached::offered);
     let stored_links = stored.ext.iter().flat_map(|ext| &ext.links).map(String::as_str);
     let said = |text, links: Vec<&str>| [vec![text], links].concat().join("\n");
     let same_words = said(stored.text(), stored_links.collect())

@@ -78,7 +78,7 @@ impl Db<'_> {
                     *new.insert(is_barred)
                 }
             };
-            Ok(Some(row.get::<i64>(0)?).filter(|_| !is_barred))
+            Ok((!is_barred).then_some(row.get::<i64>(0)?))
         };
         let levels = if claimant.wake_only { &["now"][..] } else { &["now", "batch"] };
         for (level, after) in levels.iter().zip(&mut search.after) {

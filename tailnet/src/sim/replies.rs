@@ -78,7 +78,7 @@ pub(super) fn status(state: &State, me: &SimNode, with_peers: bool) -> Value {
         "Version": "simulated", "TUN": false, "BackendState": me.state, "TailscaleIPs": me.ips, "Self": entry(me),
         "CurrentTailnet": {"Name": suffix, "MagicDNSSuffix": suffix, "MagicDNSEnabled": true},
         "ExtraRecords": Some(records).filter(|records| !records.is_empty()),
-        "Peer": Some(peers).filter(|peers| !peers.is_empty()), "User": Some(users).filter(|_| with_peers || !me.is_old),
+        "Peer": Some(peers).filter(|peers| !peers.is_empty()), "User": (with_peers || !me.is_old).then_some(users),
     })
 }
 

@@ -157,5 +157,5 @@ fn a_node_that_got_an_id_before_the_upgrade_gets_none_of_the_mail_that_0_1_0_que
     });
     away.serve();
     assert_has(server.ok("outbox flush"), "another machine, stranger");
-    assert!(away.texts().is_empty());
+    assert_eq!(away.texts(), Vec::<String>::new());
 }

@@ -1,6 +1,6 @@
 module tailpost/lab/control
 
-go 1.26.6
+go 1.27
 
 require (
 	golang.org/x/sys v0.47.0

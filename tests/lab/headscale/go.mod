@@ -1,5 +1,5 @@
 module tailpost/lab/headscale
 
-go 1.26.6
+go 1.27
 
 require github.com/juanfont/headscale v0.29.2

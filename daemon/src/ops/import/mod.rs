@@ -456,7 +456,7 @@ impl Import<'_> {
             snapshot,
             token,
             files: files.into_iter().map(|(file, _)| file).collect(),
-            ttl: expires.map(|at| at.since(Time::now())).unwrap_or_default(),
+            ttl: expires.map_or_default(|at| at.since(Time::now())),
             linger: None,
         };
         let (id, target) = (id.clone(), Target::Node(to.clone()));

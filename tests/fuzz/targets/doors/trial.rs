@@ -103,7 +103,7 @@ fn take_in(tx: &mut Tx<'_>, config: &Config, bytes: &[u8]) -> Result<usize> {
         let (stored, letters) =
             (tx.find_event(id.as_str())?, vec![(Route::LOCAL, letter()), (to_peer(), letter())]);
         let outcome = Outcome { stored, state: EventState::Routed, routing: Routing::default(), letters };
-        assert!(tx.route_events(config, &[outcome], NOW)?.is_empty());
+        assert_eq!(tx.route_events(config, &[outcome], NOW)?, []);
         taken += 1;
     }
     if let Ok(notes) = serde_json::from_str(text) {
