@@ -64,11 +64,12 @@ _node_field() {
     .[]? | select(.given_name == $name) | {id, online: (.online // false), ip: .ip_addresses[0]} | .[$field]'
 }
 
-# Returns once every running node is connected.
+# Returns once every running node is connected. One that a rebuild has forgotten logs itself out.
 _settle() {
-  local dir
+  local dir name
   for dir in "$LAB"/nodes/*/; do
-    _has_ended "tailscaled-$(basename "$dir")" || wait_until "$_patience" _is_up "$(basename "$dir")"
+    name=$(basename "$dir")
+    _has_ended "tailscaled-$name" || [[ -z $(_node_field "$name" id) ]] || wait_until "$_patience" _is_up "$name"
   done
 }
 

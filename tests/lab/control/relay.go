@@ -45,7 +45,7 @@ func startRelay(ip string) (*tailcfg.DERPMap, error) {
 		InsecureForTests: true,
 	}}
 	return &tailcfg.DERPMap{
-		Regions:            map[int]*tailcfg.DERPRegion{region.RegionID: region},
+		Regions:            map[tailcfg.DERPRegionID]*tailcfg.DERPRegion{region.RegionID: region},
 		OmitDefaultRegions: true,
 	}, nil
 }

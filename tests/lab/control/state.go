@@ -50,7 +50,7 @@ type node struct {
 	version   tailcfg.CapabilityVersion
 	hostinfo  *tailcfg.Hostinfo
 	endpoints []netip.AddrPort
-	homeDERP  int
+	homeDERP  tailcfg.DERPRegionID
 
 	streams  int // open map streams
 	lastSeen time.Time

@@ -26,6 +26,13 @@ tcp_is_idle() {
   [[ -z $open || $open == *backoff:[4-9]* ]]
 }
 
+# may_shake_hands NAME: WireGuard begins no handshake within 5 s of the last, and until then nothing can cross.
+may_shake_hands() {
+  local last
+  last=$(localapi laptop status | jq -r --arg id "$(node_id "$1")" '.Peer[] | select(.ID == $id).LastHandshake')
+  (($(date +%s) - $(date -d "$last" +%s) > 5))
+}
+
 # arrives NAME SINCE EVENT: the time includes the polling, so it is an upper bound.
 arrives() {
   wait_until 70 prints "$backlog" texts "$1"
@@ -38,6 +45,7 @@ arrives() {
 # which the laptop's tailscaled was seen to report it offline.
 comes_online() {
   local id since asked deadline=$((SECONDS + 30))
+  wait_until 10 may_shake_hands "$1"
   id=$(node_id "$1") since=$(now_ms)
   node_start "$1" &
   while asked=$(now_ms) && localapi laptop status |
