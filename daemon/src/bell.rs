@@ -15,13 +15,14 @@ pub(crate) const BACKSTOP: Duration = Duration::from_secs(5);
 /// Closing a file watch delays a process's exit by about 8 ms, so a wait shorter than this polls instead.
 const SHORT_WAIT: Duration = Duration::from_millis(25);
 
-/// What counts as a change. Reads must not, or looking at the config would ring its bell.
+/// What counts as a change. Reads must not, or looking at the config would ring its bell. Nor must a deletion, which
+/// Linux also reports as a change of metadata: a daemon that it stirred would make files under the feet of `rm -r`.
 ///
 /// macOS reports a write only when its file is closed. Linux is asked for the same, so that the two behave alike.
 const WRITES: EventKindMask = if cfg!(target_os = "linux") {
-    EventKindMask::CORE.difference(EventKindMask::MODIFY_DATA).union(EventKindMask::ACCESS_CLOSE)
+    EventKindMask::CREATE.union(EventKindMask::MODIFY_NAME).union(EventKindMask::ACCESS_CLOSE)
 } else {
-    EventKindMask::CORE
+    EventKindMask::CORE.difference(EventKindMask::REMOVE)
 };
 
 /// Kept alive for its callback. `None` if the system would not give us one.

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
-use tailpost_mailbox::home::{Keep, replace_file};
 use tailpost_mailbox::{Cause, Error, Home, Result};
 
 use crate::lock;
@@ -39,7 +38,7 @@ impl Report {
 pub(crate) struct Health {
     report: Mutex<Report>,
     /// Only a daemon publishes.
-    file: Option<PathBuf>,
+    home: Option<Home>,
 }
 
 impl Health {
@@ -47,7 +46,7 @@ impl Health {
         let instance = Some(format!("{:016x}", rand::random::<u64>()));
         let report =
             Report { pid: std::process::id(), version: crate::VERSION.into(), instance, ..Report::default() };
-        let health = Self { report: Mutex::new(report), file: Some(path(home)) };
+        let health = Self { report: Mutex::new(report), home: Some(home.clone()) };
         health.publish(&lock(&health.report));
         health
     }
@@ -109,13 +108,10 @@ impl Health {
         lock(&self.report).problems.keys().cloned().collect()
     }
 
-    /// A full disk may lose this; `/health` and the log still have it.
+    /// If this is lost, `/health` and the log still have it.
     fn publish(&self, report: &Report) {
-        // A home that has been deleted must not be made again.
-        if let Some(file) =
-            self.file.as_ref().filter(|file| file.parent().is_some_and(|state| state.is_dir()))
-        {
-            let _ = replace_file(file, serde_json::json!(report).to_string().as_bytes(), Keep::AsCopy);
+        if let Some(home) = &self.home {
+            home.keep_note(&path(home), serde_json::json!(report).to_string().as_bytes());
         }
     }
 }

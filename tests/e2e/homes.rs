@@ -38,6 +38,20 @@ fn nothing_is_confirmed_into_a_store_that_has_been_replaced() {
 }
 
 #[test]
+fn a_daemon_puts_no_report_back_into_a_home_that_is_being_deleted() {
+    let world = World::new();
+    let (laptop, server) = (world.node("laptop", |_| {}), world.node("server", |_| {}));
+    server.serve();
+    assert_eq!(laptop.post(&server, &json!({})).status, 202);
+    std::fs::remove_file(server.home.join("state/daemon.json")).unwrap();
+    std::fs::remove_file(server.home.join("state/tailpost.db")).unwrap();
+
+    assert_eq!(laptop.post(&server, &json!({})).status, 503);
+    assert_has(laptop.connect(&server).get("/health").json(), "store_replaced");
+    assert!(!server.home.join("state/daemon.json").exists());
+}
+
+#[test]
 fn a_home_of_another_user_is_refused_and_left_as_it_is() {
     let solo = World::new().node("solo", |_| {});
     // Only root can give a folder away. Anyone else finds one of root's to point at.

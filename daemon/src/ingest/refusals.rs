@@ -7,7 +7,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tailpost_config::{Time, text};
 use tailpost_mailbox::Home;
-use tailpost_mailbox::home::{Keep, replace_file};
 
 use crate::{App, lock};
 
@@ -93,12 +92,9 @@ impl App {
         }
     }
 
-    /// A full disk may lose this; the log still has it. A home that has been deleted must not be made again.
+    /// If this is lost, the log still has it.
     fn save_refusals(&self, ledger: &Ledger) {
-        if self.home.state().is_dir() {
-            let json = serde_json::json!(ledger.refused).to_string();
-            let _ = replace_file(&path(&self.home), json.as_bytes(), Keep::AsCopy);
-        }
+        self.home.keep_note(&path(&self.home), serde_json::json!(ledger.refused).to_string().as_bytes());
     }
 }
 

@@ -96,6 +96,13 @@ impl Home {
         self.0.join("uploads")
     }
 
+    /// Saves what the daemon says of itself. A full disk may lose it, and a home that is being deleted gets none.
+    pub fn keep_note(&self, path: &Path, bytes: &[u8]) {
+        if self.database().exists() || path.exists() {
+            let _ = replace_file(path, bytes, Keep::AsCopy);
+        }
+    }
+
     pub fn free_bytes(&self) -> io::Result<u64> {
         fs2::available_space(&self.0)
     }
