@@ -85,6 +85,11 @@ pub fn count(n: impl Display, noun: &str) -> String {
     format!("{n} {noun}{}", if n == "1" { "" } else { "s" })
 }
 
+/// `: the reason`, to follow a state, or nothing.
+pub fn because(reason: Option<&String>) -> String {
+    reason.map_or_default(|reason| format!(": {reason}"))
+}
+
 /// Reads a JSON string through `FromStr`, without copying it first.
 pub fn deserialize_parsed<'de, T, D>(deserializer: D) -> Result<T, D::Error>
 where

@@ -103,13 +103,7 @@ fn status(out: &mut Printer, status: &BridgeStatus) {
         );
     }
     for wake in &status.wakes {
-        say!(
-            out,
-            "{}  {}{}",
-            wake.id,
-            wake.state,
-            wake.error.as_ref().map_or_default(|error| format!(": {error}"))
-        );
+        say!(out, "{}  {}{}", wake.id, wake.state, text::because(wake.error.as_ref()));
         let facts = [
             wake.receipt.as_ref().map(|_| "receipt".into()),
             wake.marker_seen.then(|| "marker seen".into()),

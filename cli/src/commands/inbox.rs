@@ -121,7 +121,7 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
     envelope.reply_to.iter().for_each(|id| out.field("reply to", id));
     out.field("wake", format_args!("{} ({})", message.wake.effective, message.wake.reason));
     if let Some(wake) = &message.wake_delivery {
-        let error = wake.error.as_ref().map_or_default(|error| format!(": {error}"));
+        let error = text::because(wake.error.as_ref());
         let attempts = text::count(wake.attempts, "attempt");
         out.field("adapter", format_args!("{}, {} after {attempts}{error}", wake.adapter, wake.state));
     }

@@ -146,11 +146,7 @@ fn fate(stored: &Stored) -> String {
         .as_ref()
         .filter(|_| stored.state != EventState::Quarantined)
         .map_or_default(|id| format!(" by \"{id}\""));
-    format!(
-        "{}{rule}{}",
-        stored.state,
-        stored.routing.reason.as_ref().map_or_default(|why| format!(": {why}"))
-    )
+    format!("{}{rule}{}", stored.state, text::because(stored.routing.reason.as_ref()))
 }
 
 fn list_row(out: &mut Printer, stored: &Stored) {

@@ -124,10 +124,7 @@ fn status(out: &mut Printer, status: &Status) {
     }
     out.field("deadline", local(view.deadline));
     if let Some(submission) = view.submission {
-        out.field(
-            "submission",
-            format_args!("{submission}{}", view.error.as_ref().map_or_default(|error| format!(": {error}"))),
-        );
+        out.field("submission", format_args!("{submission}{}", text::because(view.error.as_ref())));
     }
     if view.wake.is_some() && !view.start_confirmed && !view.outcome_known && view.refusal.is_none() {
         out.field("wake", waking(view.wake.as_ref(), view.wake_requested));

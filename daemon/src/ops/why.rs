@@ -39,10 +39,6 @@ impl Timeline {
     }
 }
 
-fn because(error: Option<&String>) -> String {
-    error.map_or_default(|error| format!(": {error}"))
-}
-
 impl App {
     pub async fn why(&self, typed: &str) -> Result<Why> {
         self.tick_if_able().await;
@@ -281,7 +277,7 @@ fn departure(timeline: &mut Timeline, entry: &Entry) {
     timeline.add(
         entry.ended_at,
         entry.state.into(),
-        format!("after {attempts}{}{wake}{doubt}", because(entry.error.as_ref())),
+        format!("after {attempts}{}{wake}{doubt}", text::because(entry.error.as_ref())),
     );
     timeline.add(
         entry.files_lapse_at.filter(|_| entry.files_lapsed(Time::now())),
@@ -292,7 +288,7 @@ fn departure(timeline: &mut Timeline, entry: &Entry) {
         timeline.add(
             Some(Time::now()),
             "queued",
-            format!("still waiting{}{doubt}", because(entry.error.as_ref())),
+            format!("still waiting{}{doubt}", text::because(entry.error.as_ref())),
         );
     }
 }
@@ -319,7 +315,11 @@ fn way_back(timeline: &mut Timeline, refusal: Option<&Refusal>, pushed: Option<&
         Delivery::Queued => entry.error.as_ref().map(|_| Time::now()),
         _ => entry.ended_at,
     };
-    timeline.add(at, "result", format!("{} is {}{}", entry.id(), entry.state, because(entry.error.as_ref())));
+    timeline.add(
+        at,
+        "result",
+        format!("{} is {}{}", entry.id(), entry.state, text::because(entry.error.as_ref())),
+    );
 }
 
 fn claims(timeline: &mut Timeline, work: &Work) {
@@ -332,7 +332,7 @@ fn claims(timeline: &mut Timeline, work: &Work) {
             timeline.add(
                 run.ended_at,
                 "run",
-                format!("{} {}{}", run.id, run.status, because(run.error.as_ref())),
+                format!("{} {}{}", run.id, run.status, text::because(run.error.as_ref())),
             );
         }
         if let Some(handoff) = handoff {
@@ -350,7 +350,11 @@ fn claims(timeline: &mut Timeline, work: &Work) {
         }
         // The lines of the run and of the outcome already say these.
         if let Some(ending) = ending.filter(|ending| !matches!(ending, Ending::Finished | Ending::Held)) {
-            timeline.add(*ended_at, "claim", format!("attempt {number} {ending}{}", because(error.as_ref())));
+            timeline.add(
+                *ended_at,
+                "claim",
+                format!("attempt {number} {ending}{}", text::because(error.as_ref())),
+            );
         }
     }
     work.hold
