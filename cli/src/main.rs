@@ -1,15 +1,14 @@
-//! The `tailpost` binary: arguments in, text or JSON out. The work is done by `tailpost-daemon`.
+//! The `tailpost` binary: arguments in, text or JSON out. The work is done by the crates below it.
 
 mod args;
 mod commands;
-mod mcp;
+mod hints;
 mod print;
-#[cfg(unix)]
 mod signals;
 
 use std::process::ExitCode;
 
-use tailpost_mailbox::{Code, Result};
+use tailpost_protocol::{Code, Result};
 
 use crate::args::Cli;
 use crate::print::Printer;
@@ -36,6 +35,7 @@ fn main() -> ExitCode {
 fn run(cli: Cli, out: &mut Printer) -> Result<()> {
     #[cfg(unix)]
     signals::pause_safely()?;
+    tailpost_node::process::declare_own_program()?;
     // One thread does the network and one the store, which is all that the work divides into.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(commands::run(cli, out));

@@ -6,7 +6,9 @@ use std::io::{self, BufWriter, Stdout, Write};
 use serde::Serialize;
 use serde_json::json;
 use tailpost_config::{Time, text};
-use tailpost_mailbox::{Code, Error, Result};
+use tailpost_protocol::{Code, Error, Result};
+
+use crate::hints;
 
 /// The width that listings are laid out for.
 pub const COLUMNS: usize = 80;
@@ -98,7 +100,9 @@ impl Printer {
 
     fn wrapped(&mut self, first: &str, rest: &str, words: &dyn Display) {
         let width = console::Term::stdout().size_checked().map(|(_, columns)| columns.into());
-        fold(first, rest, words, width).iter().for_each(|line| self.line(line));
+        for line in &fold(first, rest, words, width) {
+            self.line(line);
+        }
     }
 
     /// Someone's text, set off so that none of its lines can pass for one of ours.
@@ -111,7 +115,9 @@ impl Printer {
     /// A result that a script may be reading: as it is, unless a terminal would obey some of it.
     pub fn verbatim(&mut self, body: &str) {
         if body.contains(|c| text::is_active(c) && !"\n\t".contains(c)) {
-            body.lines().for_each(|line| self.line(line.replace('\t', "    ")));
+            for line in body.lines() {
+                self.line(line.replace('\t', "    "));
+            }
         } else {
             self.write(format_args!(
                 "{body}{}",
@@ -134,7 +140,10 @@ impl Printer {
             (Format::Json, Some(_), _) => self.write("]\n"),
             (Format::Envelope, Some(_), None) => self.write("],\"ok\":true}\n"),
             (Format::Envelope, Some(_), Some(error)) => {
-                self.write(format_args!("],\"ok\":false,\"error\":{}}}\n", safe_json(error)));
+                self.write(format_args!(
+                    "],\"ok\":false,\"error\":{}}}\n",
+                    safe_json(&error.to_json(hints::words))
+                ));
             }
             (Format::Envelope, None, None) => {
                 self.write(format_args!("{{\"ok\":true,\"data\":{}}}\n", safe_json(&data)))
@@ -142,17 +151,22 @@ impl Printer {
             (Format::Envelope, None, Some(error)) => {
                 // A failure after a message was stored must still give its id.
                 let error = data.map_or_else(|| error.clone(), |data| error.clone().details(data));
-                self.write(format_args!("{}\n", safe_json(&json!({"ok": false, "error": error}))));
+                self.write(format_args!(
+                    "{}\n",
+                    safe_json(&json!({"ok": false, "error": error.to_json(hints::words)}))
+                ));
             }
             (Format::Text | Format::Json, ..) => {}
         }
         self.flush();
         // A reader that has seen enough, such as `head`, is no failure.
         if let Some(broken) = self.broken.take().filter(|broken| broken.kind() != io::ErrorKind::BrokenPipe) {
-            error.get_or_insert(Code::Storage.because(format!("cannot write the output: {broken}")));
+            error.get_or_insert(Code::OutputFailed.because(format!("cannot write the output: {broken}")));
         }
-        if self.format != Format::Envelope {
-            error.iter().for_each(|error| complain("error", error));
+        if self.format != Format::Envelope
+            && let Some(error) = &error
+        {
+            complain("error", error);
         }
         error.map(|error| error.code)
     }
@@ -182,7 +196,9 @@ fn fold(first: &str, rest: &str, words: &dyn Display, width: Option<usize>) -> V
 
 pub fn complain(severity: &str, error: &Error) {
     note(format_args!("{severity}: {error}"));
-    error.hint.iter().for_each(|hint| note(format_args!("hint: {hint}")));
+    if let Some(hint) = &error.hint {
+        note(format_args!("hint: {}", hints::words(hint)));
+    }
 }
 
 /// JSON with every character that a terminal would obey written as an escape.

@@ -78,7 +78,7 @@ impl FromStr for Place {
         match text.split_once(':') {
             _ if text == "localhost" => Ok(Self::Local),
             Some(("tag", name)) if !name.is_empty() && !name.contains([':', ' ']) => Ok(Self::Tag(text)),
-            Some(("source", name)) if crate::source::is_source_name(name) => Ok(Self::Source(name.into())),
+            Some(("source", name)) if crate::names::is_source_name(name) => Ok(Self::Source(name.into())),
             _ => typed.parse().map(Self::Host),
         }
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::parse::SYNTAX;
+use crate::routing::RouteCheck;
 use crate::{AgentName, Config, ConfigError, Rule};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -120,12 +121,12 @@ impl Editor {
 
     /// The config as edited so far.
     pub fn config(&self) -> Result<Config, EditError> {
-        Ok(Config::skim(&self.root.to_string())?)
+        Ok(Config::parse(&self.root.to_string())?)
     }
 
-    pub fn finish(self) -> Result<Edited, EditError> {
+    pub fn finish(self, check_routes: RouteCheck) -> Result<Edited, EditError> {
         let text = self.root.to_string();
-        Ok(Edited { config: Config::parse(&text)?, text, changes: self.changes })
+        Ok(Edited { config: Config::parse_with(&text, check_routes)?, text, changes: self.changes })
     }
 
     fn property(&self, path: &[&str]) -> Option<CstObjectProp> {
@@ -205,7 +206,7 @@ mod tests {
     fn a_moved_rule_keeps_its_comment() {
         let mut editor = Editor::new(TEXT, false).unwrap();
         editor.move_before(&["wake_policy", "peers", "user:me"], "tag:ci").unwrap();
-        let text = editor.finish().unwrap().text;
+        let text = editor.finish(|_| Ok(())).unwrap().text;
         assert!(text.contains("\"user:me\": \"batch\", // me\n      // builds\n      \"Tag:CI\""), "{text}");
     }
 
@@ -218,6 +219,6 @@ mod tests {
         ));
         let mut editor = Editor::new(TEXT, true).unwrap();
         editor.set(&path, "none").unwrap();
-        assert_eq!(editor.finish().unwrap().text, TEXT.replace("\"now\"", "\"none\""));
+        assert_eq!(editor.finish(|_| Ok(())).unwrap().text, TEXT.replace("\"now\"", "\"none\""));
     }
 }

@@ -78,7 +78,7 @@ json_string!(AgentName);
 
 /// One node, through every rename: Tailscale's StableID. If another node had that before, a mark follows it.
 /// See [`crate::Holder`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct NodeId(pub String);
 
 impl NodeId {
@@ -163,6 +163,12 @@ impl FromStr for WakeLevel {
             .find(|level| text.eq_ignore_ascii_case(level.into()))
             .ok_or_else(|| Invalid(format!("'{text}' is not a wake level; use none, batch or now")))
     }
+}
+
+/// A source's name is part of a URL and of an address.
+pub(crate) fn is_source_name(name: &str) -> bool {
+    (1..=40).contains(&name.len())
+        && name.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_path_to_error::Segment;
 
+use crate::routing::RouteCheck;
 use crate::{Config, text};
 
 /// A fault in the config's text, with its place.
@@ -61,16 +62,12 @@ impl Fault {
 }
 
 impl Config {
+    /// Leaves the routes' expressions unchecked. `tailpost_routes::parse_config` checks those too.
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
-        Self::parse_with(text, check_routes)
-    }
-
-    /// Leaves the routes uncompiled, which is most of the work. It is for a text that [`Self::parse`] also sees.
-    pub fn skim(text: &str) -> Result<Self, ConfigError> {
         Self::parse_with(text, |_| Ok(()))
     }
 
-    fn parse_with(text: &str, check_more: fn(&Self) -> Result<(), Fault>) -> Result<Self, ConfigError> {
+    pub fn parse_with(text: &str, check_routes: RouteCheck) -> Result<Self, ConfigError> {
         let parsed =
             jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &SYNTAX).map_err(|error| {
                 let error = ConfigError::from(error);
@@ -81,7 +78,11 @@ impl Config {
             let message = "the file is empty or holds no object; for the defaults, write {}".into();
             return Err(ConfigError { line: 1, column: 1, path: String::new(), message });
         };
-        read(&root).and_then(|config| check_more(&config).map(|()| config)).map_err(|Fault(path, message)| {
+        let checked = read(&root).and_then(|config| match check_routes(&config.routes) {
+            Ok(()) => Ok(config),
+            Err((index, why)) => Err(Fault::at(&["routes", &index.to_string()], why)),
+        });
+        checked.map_err(|Fault(path, message)| {
             let before = &text[..offset(&root, &path)];
             let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
             ConfigError { line: before.matches('\n').count() + 1, column, path: path.join("."), message }
@@ -176,7 +177,7 @@ fn check(config: &Config) -> Result<(), Fault> {
         }
     }
     for (name, source) in &config.sources {
-        let bad_name = (!crate::source::is_source_name(name))
+        let bad_name = (!crate::names::is_source_name(name))
             .then_some("a source's name is 1 to 40 of a-z, 0-9, '-' and '_'");
         if let Some(fault) = bad_name.or_else(|| source.fault()) {
             return Err(Fault::at(&["sources", name], fault));
@@ -202,14 +203,6 @@ fn check(config: &Config) -> Result<(), Fault> {
         if let Some(fault) = agent.wake_adapter.as_ref().and_then(crate::Adapter::fault) {
             return Err(Fault::at(&["agents", name.as_str(), "wake_adapter"], fault));
         }
-    }
-    Ok(())
-}
-
-fn check_routes(config: &Config) -> Result<(), Fault> {
-    if !config.routes.is_empty() {
-        crate::routing::Router::new(&config.routes)
-            .map_err(|(index, why)| Fault::at(&["routes", &index.to_string()], why))?;
     }
     Ok(())
 }
@@ -285,10 +278,6 @@ mod tests {
         assert!(error(r#"{"wake_policy": "now"}"#).ends_with("expected an object"));
         assert!(error(" ").contains("empty"));
         assert!(error("{\n“agents”: {}}").contains("curly quotes"));
-        assert!(
-            error(r#"{"routes": [{"id": "a", "expr": ".kind == “ci”", "action": "drop"}]}"#)
-                .contains("curly")
-        );
         assert!(!error("{\n// it’s mine\nagents: {}}").contains("curly"));
     }
 }

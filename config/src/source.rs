@@ -109,12 +109,6 @@ impl SourceKind {
     }
 }
 
-/// A source's name is part of a URL and of an address.
-pub(crate) fn is_source_name(name: &str) -> bool {
-    (1..=40).contains(&name.len())
-        && name.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
-}
-
 impl Source {
     pub fn secrets(&self) -> impl Iterator<Item = Secret<'_>> {
         self.secret_file.iter().map(Secret::File).chain(self.secret_env.iter().map(|name| Secret::Env(name)))

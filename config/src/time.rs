@@ -10,7 +10,8 @@ use jiff::{SpanRelativeTo, Timestamp};
 use crate::{Invalid, json_string};
 
 /// A moment, kept to the millisecond and written to the second: `2027-01-02T15:21:36Z`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema)]
+#[schemars(with = "String")]
 pub struct Time(i64);
 
 impl Time {

@@ -2,13 +2,23 @@
 
 use std::borrow::Cow;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{AgentName, Config, Principal, Rule, Time, WakeLevel};
 
 /// How a message's agent was found.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::IntoStaticStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -67,20 +77,29 @@ impl<'a> PeerCap<'a> {
 }
 
 /// The level that a message was given, and why.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Decision {
     pub requested: WakeLevel,
     pub effective: WakeLevel,
     pub reason: Cow<'static, str>,
+    /// Set if the sender was entitled to the wake, and only its timing was wrong.
+    #[serde(skip)]
+    pub held_back: Option<HeldBack>,
+}
+
+/// What has kept a message from waking its agent for now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum HeldBack {
+    QuietHours,
+    RateLimit,
 }
 
 impl Decision {
     pub const AS_REQUESTED: &str = "as requested";
-    const QUIET: &str = "quiet hours";
-    const RATE: &str = "rate limit";
 
     pub fn as_requested(level: WakeLevel) -> Self {
-        Self { requested: level, effective: level, reason: Self::AS_REQUESTED.into() }
+        Self { requested: level, effective: level, reason: Self::AS_REQUESTED.into(), held_back: None }
     }
 
     /// Takes every step but the rate limit, whose count is in the store: see [`Self::rate_limit`].
@@ -96,19 +115,26 @@ impl Decision {
             }
         }
         if wake.effective == WakeLevel::Now && config.quiet_hours.as_ref().is_some_and(|q| q.contains(now)) {
-            wake.lower(WakeLevel::Batch, || Self::QUIET.into());
+            wake.hold_back(HeldBack::QuietHours, || "quiet hours".into());
         }
         wake
     }
 
     /// The last step, for a sender that has spent its `per_hour` wakes of this agent.
     pub fn rate_limit(&mut self, per_hour: u32) {
-        self.lower(WakeLevel::Batch, || format!("{} ({per_hour} now/hour)", Self::RATE));
+        self.hold_back(HeldBack::RateLimit, || format!("rate limit ({per_hour} now/hour)"));
+    }
+
+    fn hold_back(&mut self, by: HeldBack, step: impl FnOnce() -> String) {
+        if self.effective == WakeLevel::Now {
+            self.lower(WakeLevel::Batch, step);
+            self.held_back = Some(by);
+        }
     }
 
     /// Whether the sender was entitled to this wake, and only its timing was wrong.
     pub fn was_held_back(&self) -> bool {
-        self.reason == Self::QUIET || self.reason.starts_with(Self::RATE)
+        self.held_back.is_some()
     }
 
     /// Lowers the level to `max`, and records the step if that changed it.
@@ -117,6 +143,7 @@ impl Decision {
             let first = self.effective == self.requested;
             self.reason = if first { step() } else { format!("{}; {}", self.reason, step()) }.into();
             self.effective = max;
+            self.held_back = None;
         }
     }
 }
@@ -138,6 +165,18 @@ mod tests {
     #[test]
     fn nobody_gets_now_by_default() {
         assert_eq!(decide("{}", ""), (WakeLevel::Batch, "capped by wake_policy (max batch)".into()));
+    }
+
+    #[test]
+    fn only_a_wake_that_was_allowed_is_held_back() {
+        let limited = |max| {
+            let mut wake = Decision::as_requested(WakeLevel::Now);
+            wake.lower(max, || "rate limit, says a step that is not one".into());
+            wake.rate_limit(6);
+            wake.held_back
+        };
+        assert_eq!(limited(WakeLevel::Now), Some(HeldBack::RateLimit));
+        assert_eq!(limited(WakeLevel::Batch), None);
     }
 
     #[test]

@@ -421,7 +421,9 @@ mod tests {
         let keys = "port bind tailscale_cmd wake_adapter on_message hook_timeout_s wake_attempts wake_backoff_s \
                     outbox_ttl_hours max_msg_bytes max_fetch_bytes wake_policy quiet_hours wake_rate routes sources";
         for value in values.as_array().unwrap() {
-            keys.split(' ').for_each(|key| drop(translated(&json!({key: value}).to_string())));
+            for key in keys.split(' ') {
+                drop(translated(&json!({key: value}).to_string()));
+            }
             let nested = json!({
                 "wake_policy": {"default_max": value, "peers": value},
                 "quiet_hours": {"start": "01:00", "end": "02:00", "tz": value},

@@ -53,7 +53,7 @@ reply! {
 }
 
 reply! {
-    pub(crate) struct Status {
+    pub(crate) struct TailscaleStatus {
         "BackendState" state: String,
         "TUN" tun: bool,
         "Self" me: StatusNode,
@@ -152,7 +152,7 @@ impl StatusNode {
     }
 }
 
-impl Status {
+impl TailscaleStatus {
     /// The tailnet, or the state that tailscaled is in instead of running.
     pub(crate) fn netmap(self) -> Result<Netmap, String> {
         if self.state != "Running" || self.me.ips.is_empty() {

@@ -13,7 +13,7 @@ use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCod
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
-use crate::api::{Prefs, Status};
+use crate::api::{Prefs, TailscaleStatus};
 use crate::locate::{Endpoint, Place};
 use crate::{Me, Netmap, Whois};
 
@@ -101,7 +101,7 @@ impl LocalApi {
     }
 
     async fn status(&self, path: &str) -> Result<Netmap, Error> {
-        let status = json::<Status>(self.get(path).await?).await;
+        let status = json::<TailscaleStatus>(self.get(path).await?).await;
         if status.is_err() {
             // Another program may have taken the port of a macOS app that has restarted.
             self.search.lock().await.found = None;

@@ -6,7 +6,7 @@ mod dial;
 mod dns;
 mod locate;
 mod netmap;
-#[cfg(unix)]
+#[cfg(all(unix, feature = "sim"))]
 pub mod sim;
 
 pub use api::Whois;

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 use tailpost_config::Time;
-use tailpost_mailbox::MessageId;
+use tailpost_protocol::MessageId;
+use tailpost_testkit::http::Wire;
+use tailpost_testkit::{Machine, merged};
 
 use crate::TEXT_BYTES;
 use crate::load::{Server, drive, is_http_success};
@@ -13,8 +15,6 @@ use crate::report::{compare, in_turn, line};
 use crate::rivals::{JetStream, Ntfy, Valkey};
 use crate::size::runs;
 use crate::store::count;
-use crate::support::http::Wire;
-use crate::support::{Machine, merged};
 
 pub const SENDERS: usize = 64;
 

@@ -1,11 +1,11 @@
 //! Draining an outbox to a peer that has come back.
 
 use serde_json::json;
+use tailpost_testkit::eventually;
 
 use crate::report::{line, median, timed};
 use crate::size::{runs, sized};
 use crate::store::{open_store, queue};
-use crate::support::eventually;
 
 fn drain(backlog: u32) -> f64 {
     let world = crate::world();

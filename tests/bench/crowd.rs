@@ -1,12 +1,12 @@
 //! One peer's messages, while another holds a thousand connections that go nowhere.
 
 use serde_json::json;
+use tailpost_testkit::crowd::Crowd;
 
 use crate::accepts::Tailpost;
 use crate::report::Goal::AtMost;
 use crate::report::{compare, in_turn, median, timed};
 use crate::size::{runs, samples};
-use crate::support::crowd::Crowd;
 
 /// Each message takes a new connection, so that it waits wherever the crowd does.
 fn post_millis(connections: usize) -> f64 {

@@ -8,6 +8,8 @@ use std::time::Instant;
 use hmac::{Hmac, KeyInit, Mac};
 use serde_json::json;
 use sha2::Sha256;
+use tailpost_testkit::http::request_bytes;
+use tailpost_testkit::{Machine, eventually};
 
 use crate::TEXT_BYTES;
 use crate::accepts::{SENDERS, plain_rate};
@@ -16,8 +18,6 @@ use crate::report::Goal::AtLeast;
 use crate::report::{compare, in_turn, line, median};
 use crate::size::runs;
 use crate::store::count;
-use crate::support::http::request_bytes;
-use crate::support::{Machine, eventually};
 
 const SECRET: &str = "a secret for the benchmark alone";
 

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::http::{Mock, json_response};
+use tailpost_testkit::{World, eventually};
 
 use crate::TEXT_BYTES;
 use crate::report::Goal::AtMost;
 use crate::report::{compare, in_turn, millis};
 use crate::size::{runs, sized};
 use crate::store::count;
-use crate::support::http::{Mock, json_response};
-use crate::support::{World, eventually};
 
 /// A tagged node that accepts anything, and reports when.
 fn node(world: &World, name: &str, arrivals: Sender<Instant>) -> Mock {

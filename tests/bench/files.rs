@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tailpost_testkit::Machine;
+use tailpost_testkit::http::Wire;
 
 use crate::curl::curl;
 use crate::process::{daemon_id, megabytes};
 use crate::report::Goal::{AtLeast, AtMost};
 use crate::report::{compare, line, median, timed_with};
 use crate::size::{runs, sized};
-use crate::support::Machine;
-use crate::support::http::Wire;
 
 const MEMORY_LIMIT: (&str, f64) = ("limit", 64.0);
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use serde_json::json;
-use tailpost_mailbox::Envelope;
+use tailpost_protocol::Envelope;
+use tailpost_testkit::eventually;
 
 use crate::process::{cpu_percent, daemon_id, megabytes};
 use crate::report::Goal::AtMost;
@@ -11,7 +12,6 @@ use crate::report::{compare, line};
 use crate::requests::tracked;
 use crate::size::sized;
 use crate::store::{count, queue};
-use crate::support::eventually;
 
 const SETTLING: Duration = Duration::from_secs(1);
 

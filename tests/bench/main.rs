@@ -3,11 +3,6 @@
 //! Only ratios carry over from one machine to another. docs/performance.md gives the method.
 //! With `TAILPOST_BENCH_QUICK=1` it checks that the measures work, and its figures mean nothing.
 
-// The tests use the parts of this that the benchmark does not.
-#[expect(dead_code)]
-#[path = "../support/mod.rs"]
-mod support;
-
 mod accepts;
 mod backlog;
 mod crowd;
@@ -29,7 +24,7 @@ mod size;
 mod soak;
 mod store;
 
-use support::World;
+use tailpost_testkit::World;
 
 /// Every message's text is this long.
 const TEXT_BYTES: usize = 256;

@@ -4,8 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-
-use crate::support::{Machine, Running};
+use tailpost_testkit::{Machine, Running};
 
 pub struct Client(pub Running);
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use crate::support::Machine;
+use tailpost_testkit::Machine;
 
 pub fn daemon_id(machine: &Machine) -> u32 {
     machine.with_daemon(|daemon| daemon.child.id())

@@ -4,6 +4,9 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use tailpost_testkit::crowd::Crowd;
+use tailpost_testkit::http::Wire;
+use tailpost_testkit::{Machine, script};
 
 use crate::accepts::Tailpost;
 use crate::process::{daemon_id, megabytes};
@@ -11,9 +14,6 @@ use crate::report::Goal::AtMost;
 use crate::report::{compare, line, median};
 use crate::size::sized;
 use crate::store::count;
-use crate::support::crowd::Crowd;
-use crate::support::http::Wire;
-use crate::support::{Machine, script};
 
 /// The second of these parts is compared with the last. In the first, caches fill.
 const PARTS: u32 = 5;
@@ -21,7 +21,9 @@ const PARTS: u32 = 5;
 fn round(pair: &Tailpost, refused: &Machine, hooks: &str, n: u32) {
     let Tailpost { sender, receiver, .. } = pair;
     let mut wire = sender.connect(receiver);
-    [1, 1, 1, 200].into_iter().for_each(|count| pair.post(&mut wire, count));
+    for count in [1, 1, 1, 200] {
+        pair.post(&mut wire, count);
+    }
     assert_eq!(wire.post("/msg", &json!({"v": 2})).status, 400);
     assert_eq!(refused.post(receiver, &json!({})).status, 403);
     drop(Crowd::gather(sender, receiver, 3));
@@ -62,7 +64,7 @@ pub fn run() {
     std::fs::write(pair.sender.world.path("file"), vec![b'x'; 100_000]).unwrap();
     pair.sender.serve();
     let mut work = pair.receiver.command("work --agent service --complete-on-exit -- true");
-    let _worker = crate::support::Running::start(
+    let _worker = tailpost_testkit::Running::start(
         work.stderr(std::process::Stdio::null()).stdout(std::process::Stdio::null()),
     );
 

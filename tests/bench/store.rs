@@ -1,12 +1,13 @@
 //! A machine's store, opened directly: to set a scene, and to check that work was done.
 
 use tailpost_config::{Config, NodeId, Time};
-use tailpost_mailbox::home::Bell;
-use tailpost_mailbox::outbox::{Route, Target};
-use tailpost_mailbox::{Envelope, Home, Store};
+use tailpost_protocol::Envelope;
+use tailpost_protocol::outbox::{Route, Target};
+use tailpost_store::home::Bell;
+use tailpost_store::{Home, Store};
+use tailpost_testkit::Machine;
 
 use crate::TEXT_BYTES;
-use crate::support::Machine;
 
 pub fn open_store(machine: &Machine) -> Store {
     Store::open(&Home::open(Some(&machine.home), false).unwrap(), Bell::Command).unwrap()
@@ -15,7 +16,7 @@ pub fn open_store(machine: &Machine) -> Store {
 /// Queues messages as `send` would, but in one transaction.
 pub fn queue(from: &Machine, to: &Machine, count: u32, shape: impl Fn(&mut Envelope)) {
     let route = Route { target: Target::Node(NodeId(to.world.net.node(&to.name).id)), port: from.port() };
-    let fill = |tx: &mut tailpost_mailbox::Tx<'_>| {
+    let fill = |tx: &mut tailpost_store::Tx<'_>| {
         (0..count).try_for_each(|n| {
             let mut envelope =
                 Envelope { text: Some(format!("{n:0TEXT_BYTES$}")), ..Envelope::new(Time::now()) };

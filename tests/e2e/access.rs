@@ -1,8 +1,8 @@
 //! Who is admitted, and by which rule.
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, eventually};
 
-use crate::support::{Machine, World, eventually};
 use crate::{assert_has, assert_output, read_json, vectors_folder};
 
 /// What a peer that asks for `now` gets: its wake level, or the refusal's status.
@@ -56,8 +56,9 @@ fn each_kind_of_rule_admits_and_wakes_its_own_peer_only() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn no_recorded_identity_gains_from_a_rule_meant_for_another() {
-    let Some(folder) = vectors_folder() else { return };
+    let folder = vectors_folder();
     for (suffix, cases) in [
         (
             "tail1a2b3c.ts.net",
@@ -119,8 +120,9 @@ fn browsers_local_processes_and_forged_senders_are_refused() {
     with("Host", "localhost").assert_refused(403, "Host");
     laptop.post(&server, &json!({"from": "other.example.ts.net"})).assert_refused(403, "'from'");
     server.post(&server, &json!({})).assert_refused(403, "allow");
-    let mut local =
-        crate::support::http::Wire::new(std::net::TcpStream::connect(("127.0.0.1", server.port())).unwrap());
+    let mut local = tailpost_testkit::http::Wire::new(
+        std::net::TcpStream::connect(("127.0.0.1", server.port())).unwrap(),
+    );
     local.post("/msg", &laptop.envelope(&server, &json!({}))).assert_refused(403, "unknown tailnet peer");
     assert_eq!(server.texts(), Vec::<String>::new());
 

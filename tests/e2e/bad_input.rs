@@ -1,10 +1,10 @@
 //! Input that is broken, too large or hostile gets a clear answer, and stops nobody else.
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::Reply;
+use tailpost_testkit::{Machine, World, eventually};
 
 use crate::assert_has;
-use crate::support::http::Reply;
-use crate::support::{Machine, World, eventually};
 
 fn post_raw(from: &Machine, to: &Machine, path: &str, kind: &str, body: &[u8]) -> Reply {
     from.connect(to).request(&format!("POST {path}"), &[("Content-Type", kind)], Some(body))

@@ -3,9 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, eventually, script};
 
 use crate::assert_has;
-use crate::support::{Machine, World, eventually, script};
 use crate::waking::{UNTIL_GO, ended};
 
 const THREAD: &str = "0199a213-81c0-7800-8aa1-bbab2a035a53";

@@ -1,9 +1,9 @@
 //! Claims, leases, handoffs and holds, by hand.
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, eventually, until};
 
 use crate::keys::next;
-use crate::support::{Machine, World, eventually, until};
 use crate::worker::work;
 use crate::{assert_has, assert_output};
 

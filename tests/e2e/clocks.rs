@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 use tailpost_config::{NodeId, Time};
+use tailpost_testkit::http::json_response;
+use tailpost_testkit::{World, merged};
 
 use crate::assert_has;
 use crate::claims::row;
 use crate::requests::{asking, assert_holds, response_to, view};
-use crate::support::http::json_response;
-use crate::support::{World, merged};
 use crate::yobiru::Yobiru;
 
 /// The time on a clock that is so many seconds ahead.

@@ -1,8 +1,8 @@
 //! The config file, and the commands that change it.
 
 use serde_json::json;
+use tailpost_testkit::{World, eventually};
 
-use crate::support::{World, eventually};
 use crate::{assert_has, assert_output};
 
 #[test]

@@ -6,8 +6,7 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-
-use crate::support::{World, eventually};
+use tailpost_testkit::{World, eventually};
 
 const SENDERS: usize = 4;
 

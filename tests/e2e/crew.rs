@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use hmac::{Hmac, KeyInit, Mac};
 use serde_json::{Value, json};
 use tailpost_tailnet::sim::free_port;
+use tailpost_testkit::http::{Reply, Wire, request_bytes};
+use tailpost_testkit::{Machine, World, eventually, merged, until};
 
-use crate::support::http::{Reply, Wire, request_bytes};
-use crate::support::{Machine, World, eventually, merged, until};
 use crate::waking::write_secret;
 
 pub const SECRET: &str = "4242:s3cret";
@@ -31,7 +31,7 @@ impl std::ops::Deref for Hub {
 impl Hub {
     /// Runs the example as `edit` leaves it. Cairn and Telegram are left out unless it gives them a server.
     pub fn start(world: &World, edit: impl FnOnce(&mut Value)) -> Self {
-        tailpost_config::Config::parse(EXAMPLE).unwrap();
+        tailpost_routes::parse_config(EXAMPLE).unwrap();
         let bare: String = EXAMPLE.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
         let mut config: Value = serde_json::from_str(&bare).unwrap();
         let (machine, hooks) = (world.node("hub", |_| {}), free_port().unwrap());
@@ -137,6 +137,6 @@ pub fn mail(machine: &Machine, count: usize, keys: &str) -> Vec<String> {
     rows.iter().map(|row| fields(row, keys)).collect()
 }
 
-pub fn sample(name: &str) -> Option<Vec<u8>> {
-    Some(std::fs::read(crate::vectors_folder()?.join(format!("webhooks/{name}.json"))).unwrap())
+pub fn sample(name: &str) -> Vec<u8> {
+    std::fs::read(crate::vectors_folder().join(format!("webhooks/{name}.json"))).unwrap()
 }

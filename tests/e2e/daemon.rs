@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
+use tailpost_testkit::{World, eventually, script, until};
 
 use crate::assert_has;
-use crate::support::{World, eventually, script, until};
 
 #[test]
 fn it_starts_before_tailscaled_and_lives_through_its_restart_a_rename_and_a_move() {

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use serde_json::json;
+use tailpost_testkit::{Machine, World, eventually};
 
 use crate::assert_has;
 use crate::files::entries;
-use crate::support::{Machine, World, eventually};
 
 /// A machine that has taken 1,000 messages in ten commits, and whose daemon was killed.
 fn crashed() -> Machine {

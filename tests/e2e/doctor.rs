@@ -4,9 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 use tailpost_tailnet::sim::Link;
-
-use crate::support::http::{Mock, json_response};
-use crate::support::{Machine, World, eventually};
+use tailpost_testkit::http::{Mock, json_response};
+use tailpost_testkit::{Machine, World, eventually};
 
 /// The codes found. Every finding must have a fix, and only an error may fail the command.
 fn codes(machine: &Machine, peer: &str) -> Vec<String> {

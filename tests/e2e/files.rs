@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tailpost_testkit::http::{Reply, response};
+use tailpost_testkit::{Machine, World, eventually};
 
 use crate::assert_has;
-use crate::support::http::{Reply, response};
-use crate::support::{Machine, World, eventually};
 use crate::yobiru::Yobiru;
 
 pub fn sha256(bytes: &[u8]) -> String {

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World};
 
 use crate::assert_has;
 use crate::claims::office;
 use crate::files::entries;
 use crate::mcp::Client;
-use crate::support::{Machine, World};
 use crate::worker::work;
 
 fn write(path: &Path, text: &str) {
@@ -72,7 +72,9 @@ fn a_folder_arrives_whole_and_its_symlinks_stay_inside() {
 fn the_same_contents_are_the_same_message_for_a_request_key() {
     let solo = office(&json!({}));
     let files: Vec<_> = (0..30).map(|n| format!("{}/{n}", n % 3)).collect();
-    files.iter().for_each(|name| write(&solo.world.path("one/site").join(name), name));
+    for name in &files {
+        write(&solo.world.path("one/site").join(name), name);
+    }
     let first = solo.id("send @a here --file one/site --key k");
     for name in files.iter().rev() {
         let path = solo.world.path("other/site").join(name);

@@ -1,17 +1,18 @@
-//! A real Gitea on loopback. It runs when `TAILPOST_GITEA` names the program.
+//! A real Gitea on loopback.
 
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::Wire;
+use tailpost_testkit::{Running, World, merged, until};
 
 use crate::crew::{Hub, SECRET, await_port, fields, mail, studio};
-use crate::support::http::Wire;
-use crate::support::{Running, World, merged, until};
 
 #[test]
+#[ignore = "needs TAILPOST_GITEA, the path of a Gitea"]
 fn a_real_gitea_delivers_its_events_as_json_and_as_forms() {
-    let Some(program) = std::env::var_os("TAILPOST_GITEA") else { return };
+    let program = std::env::var_os("TAILPOST_GITEA").expect("TAILPOST_GITEA is not set");
     let world = World::new();
     let (studio, hub) = (studio(&world), Hub::start(&world, |_| {}));
     let (folder, port) = (world.path("gitea"), tailpost_tailnet::sim::free_port().unwrap());

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde_json::json;
+use tailpost_testkit::{World, eventually};
 
 use crate::assert_has;
-use crate::support::{World, eventually};
 
 #[test]
 fn nothing_is_confirmed_into_a_store_that_has_been_replaced() {

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 use tailpost_tailnet::sim::free_port;
+use tailpost_testkit::http::{Mock, Wire, json_response, request_bytes, response};
+use tailpost_testkit::{World, eventually};
 
 use crate::assert_has;
 use crate::crew::{Hub, SECRET, await_port, by, fields, issue, mail, sample, signature, studio};
-use crate::support::http::{Mock, Wire, json_response, request_bytes, response};
-use crate::support::{World, eventually};
 use crate::waking::write_secret;
 
 #[test]
@@ -138,8 +138,9 @@ fn a_generic_source_may_know_its_callers_by_whois() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn every_sample_is_verified_normalised_and_routed() {
-    let Some(signatures) = sample("signatures") else { return };
+    let signatures = sample("signatures");
     let cairn = Mock::start(0, |request| match request.target.as_str() {
         "GET /v1/artifacts/7Kq2mZ" => json_response(200, &json!({"members": [{"name": "task.md"}]})),
         _ => response(200, "", b"fix it"),
@@ -162,7 +163,7 @@ fn every_sample_is_verified_normalised_and_routed() {
         ("forge", "gitea.issue_comment.created-on-pr", "reviews pr_comment created example/example"),
         ("cairn", "cairn.artifact.created.handoff", "owner handoff created stump.wtf/cairn"),
     ] {
-        let body = sample(name).unwrap();
+        let body = sample(name);
         let event = hub.settled(&hub.deliver(source, name.split('.').nth(1).unwrap(), &body));
         assert_eq!(fields(&event, "route kind action repo"), expected);
         assert_eq!(event["payload"], serde_json::from_slice::<Value>(&body).unwrap());

@@ -8,9 +8,9 @@ use rusqlite::Connection;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tailpost_config::Time;
+use tailpost_testkit::{Machine, World, eventually, merged, until};
 
 use crate::claims::row;
-use crate::support::{Machine, World, eventually, merged, until};
 use crate::yobiru::Yobiru;
 use crate::{assert_has, read_json, vectors_folder};
 
@@ -194,9 +194,9 @@ fn the_config_the_inbox_and_its_files_come_over_and_wake_nobody() {
 
     let imported = old.import();
     assert_eq!(added(&imported), [6, 0, 0, 1]);
-    ["on_message", "tailscale_socket", "colour"]
-        .iter()
-        .for_each(|key| assert_has(&imported["translated"], key));
+    for key in &["on_message", "tailscale_socket", "colour"] {
+        assert_has(&imported["translated"], key);
+    }
     let beta = &old.beta;
     let states: Vec<_> = beta.rows("inbox --agent codex").iter().map(|row| row["state"].clone()).collect();
     assert_eq!(states, ["ready", "done", "archived", "ready", "ready", "ready"]);
@@ -336,7 +336,9 @@ fn what_is_damaged_is_named_and_a_config_here_is_kept() {
     old.write("inbox/damaged.json", "{");
     let output = beta.run("import old");
     assert_eq!(output.code, Some(1));
-    ["damaged.json", "config.imported.json"].iter().for_each(|name| assert_has(&output.stdout, name));
+    for name in &["damaged.json", "config.imported.json"] {
+        assert_has(&output.stdout, name);
+    }
     assert_eq!((beta.texts(), beta.lines("config.json")), (vec!["is-sound".into()], own));
     beta.error("import absent", "not_found");
     beta.error("import beta", "not_found");
@@ -374,8 +376,9 @@ fn an_import_that_cannot_start_leaves_no_config_behind() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn the_recorded_home_comes_over() {
-    let Some(sample) = vectors_folder().map(|folder| folder.join("yobiru-home")) else { return };
+    let sample = vectors_folder().join("yobiru-home");
     let old = Old::empty();
     for (path, content) in contents(&sample).into_iter().filter_map(|(path, content)| Some((path, content?)))
     {
@@ -385,7 +388,9 @@ fn the_recorded_home_comes_over() {
         let column = |column: &Value| format!("{} {}", column["name"], column["type"].as_str().unwrap());
         let columns: Vec<_> = table["columns"].as_array().unwrap().iter().map(column).collect();
         old.ledger.execute_batch(&format!("CREATE TABLE {name} ({})", columns.join(", "))).unwrap();
-        table["rows"].as_array().unwrap().iter().for_each(|row| old.insert(name, row));
+        for row in table["rows"].as_array().unwrap() {
+            old.insert(name, row);
+        }
     }
     assert_eq!(added(&old.import()), [4, 3, 0, 0]);
     for row in old.beta.rows("inbox") {
@@ -420,7 +425,9 @@ fn a_second_import_brings_what_has_changed_under_yobiru() {
     let woke = |ok| json!({"wake_delivery": {"adapter": "exec", "ok": ok, "attempts": 1, "at": old.now}});
     let plain = |id| old.record(id, &json!({}), "batch");
     let asked = |id| old.record(id, &old.asking(), "batch");
-    ["acked-later", "acked-here"].into_iter().for_each(|id| old.store(&plain(id)));
+    for id in ["acked-later", "acked-here"] {
+        old.store(&plain(id));
+    }
     old.store(&merged(plain("woken-later"), &woke(false)));
     old.incoming(&asked("started-later"), None);
     old.incoming(&asked("ended-later"), Some(&old.response("ended-later", [BETA, ALPHA], 2, "running")));
@@ -455,9 +462,9 @@ fn a_second_import_brings_what_has_changed_under_yobiru() {
     {
         assert_eq!(row(beta, id)["state"], state, "{id}");
     }
-    ["acked-later", "ended-later"]
-        .iter()
-        .for_each(|id| assert_eq!(beta.json(&format!("show {id}"))["acked_at"], at));
+    for id in &["acked-later", "ended-later"] {
+        assert_eq!(beta.json(&format!("show {id}"))["acked_at"], at);
+    }
     assert_eq!(row(beta, "woken-later")["wake_failed"], false);
     assert_eq!(beta.ok("request wait answered-later"), "answered-later-completed\n");
     assert_eq!(beta.json("show answered-later-completed")["received"]["at"], at);
@@ -482,9 +489,9 @@ fn a_second_import_undoes_nothing_that_was_done_here() {
     old.write("config.json", r#"{"wake_rate": 9}"#);
     let output = beta.run("import old");
     assert_eq!(output.code, Some(1));
-    ["another result here", "config.imported.json"]
-        .iter()
-        .for_each(|words| assert_has(&output.stdout, words));
+    for words in &["another result here", "config.imported.json"] {
+        assert_has(&output.stdout, words);
+    }
     assert_eq!(beta.json("request status both-did")["response"]["text"], "ours");
     assert_eq!(beta.lines("config.json"), config);
 }

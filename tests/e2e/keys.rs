@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Running, World};
 
 use crate::assert_has;
 use crate::claims::{claim, office};
-use crate::support::{Running, World};
 use crate::yobiru::Yobiru;
 
 #[test]

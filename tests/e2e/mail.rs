@@ -1,8 +1,8 @@
 //! Sending, reading and answering.
 
 use serde_json::json;
+use tailpost_testkit::{World, eventually, script};
 
-use crate::support::{World, eventually, script};
 use crate::{assert_has, assert_output};
 
 #[test]
@@ -199,7 +199,7 @@ fn the_demo_runs_and_cleans_up() {
     let world = World::new();
     let scratch = world.path("scratch");
     std::fs::create_dir(&scratch).unwrap();
-    let output = crate::support::Output::from(
+    let output = tailpost_testkit::Output::from(
         world.node("solo", |_| {}).command("demo").env("TMPDIR", &scratch).output().unwrap(),
     );
     assert_eq!(output.code, Some(0), "{output:#?}");

@@ -1,11 +1,6 @@
 //! Black-box tests: the real binary, real sockets, and a simulated tailnet.
 #![cfg(unix)]
 
-// The benchmark and the fault tests use the parts of this that these do not.
-#[expect(dead_code)]
-#[path = "../support/mod.rs"]
-mod support;
-
 mod access;
 mod bad_input;
 mod bridges;
@@ -24,6 +19,7 @@ mod homes;
 mod hooks;
 mod import;
 mod keys;
+mod layout;
 mod mail;
 mod manual;
 mod mcp;
@@ -58,9 +54,9 @@ fn assert_has(text: impl std::fmt::Display, words: &str) {
     assert!(text.contains(words), "expected {words:?} in:\n{text}");
 }
 
-/// The folder of recorded vectors, which is not part of this project. Tests that need it pass without it.
-fn vectors_folder() -> Option<std::path::PathBuf> {
-    std::env::var_os("TAILPOST_VECTORS").map(Into::into)
+/// The folder of recorded vectors, which is not part of this project. Tests that need it are ignored.
+fn vectors_folder() -> std::path::PathBuf {
+    std::env::var_os("TAILPOST_VECTORS").expect("TAILPOST_VECTORS is not set").into()
 }
 
 fn read_json(path: &std::path::Path) -> serde_json::Value {

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, Running, World, eventually};
 
 use crate::assert_has;
-use crate::support::{Machine, Running, World, eventually};
 
 pub struct Client(Running);
 
@@ -14,10 +14,8 @@ impl Client {
     pub fn start(machine: &Machine, agent: &str) -> Self {
         let project = machine.world.path("project");
         std::fs::create_dir_all(&project).unwrap();
-        let mut command = machine.command(&format!("mcp --agent {agent}"));
-        let mut client = Self(Running::start(
-            command.stdin(Stdio::piped()).current_dir(project).env("TAILPOST_MCP_LEASE", "1500ms"),
-        ));
+        let mut command = machine.command(&format!("mcp --agent {agent} --lease 1500ms"));
+        let mut client = Self(Running::start(command.stdin(Stdio::piped()).current_dir(project)));
         let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
         client.ask("initialize", &hello);
         client.write(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
@@ -117,7 +115,7 @@ fn files_come_only_from_the_working_directory_and_the_roots() {
 #[test]
 fn without_allow_replies_nothing_leaves_the_agent_but_receipts_and_blocked() {
     let world = World::new();
-    let agent = json!({"allow_replies": false, "wake_adapter": crate::support::script("true")});
+    let agent = json!({"allow_replies": false, "wake_adapter": tailpost_testkit::script("true")});
     let laptop = world.daemon("laptop", &json!({}));
     let server =
         world.daemon("server", &json!({"wake_policy": {"default_max": "now"}, "agents": {"a": agent}}));
@@ -133,11 +131,26 @@ fn without_allow_replies_nothing_leaves_the_agent_but_receipts_and_blocked() {
         ("reply", json!({"id": plain})),
     ] {
         assert_eq!(
-            client.call(tool, &crate::support::merged(target, &json!({"text": "hi"})))["error"]["code"],
+            client.call(tool, &tailpost_testkit::merged(target, &json!({"text": "hi"})))["error"]["code"],
             "replies_disabled"
         );
     }
     server.error(&format!("reply {plain} hi"), "replies_disabled");
     assert_eq!(client.call("ack", &json!({"id": plain}))["already"], false);
     assert_eq!(laptop.texts(), Vec::<String>::new());
+}
+
+#[test]
+fn a_repeat_of_an_expired_message_and_a_release_of_a_finished_one_say_so() {
+    let world = World::new();
+    let (laptop, _off) = (world.node("laptop", |_| {}), world.node("off", |_| {}));
+    laptop.configure(&json!({"outbox_give_up": "1s", "agents": {"a": {}}}));
+    let mut client = Client::start(&laptop, "a");
+    let send = json!({"to": "off", "text": "hi", "key": "k"});
+    eventually("the repeat to fail", || client.call("send", &send)["error"]["code"] == "wrong_state");
+
+    let id = laptop.id("send @a job");
+    client.call("claim", &json!({"id": id}));
+    client.call("finish", &json!({"id": id, "outcome": "completed"}));
+    assert_has(&client.call("finish", &json!({"id": id, "outcome": "release"}))["error"], "already done");
 }

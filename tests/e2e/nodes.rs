@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use tailpost_tailnet::sim::SimNode;
+use tailpost_testkit::{Machine, World, eventually};
 
 use crate::assert_has;
-use crate::support::{Machine, World, eventually};
 
 const FIRST: &str = "2026-01-02T03:04:05.123456789Z";
 const REBUILT: &str = "2027-01-02T03:04:05.5+01:00";

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::http::json_response;
+use tailpost_testkit::{World, eventually};
 
 use crate::assert_has;
 use crate::files::{offered_path, sha256, write};
-use crate::support::http::json_response;
-use crate::support::{World, eventually};
 use crate::yobiru::Yobiru;
 
 #[test]

@@ -1,13 +1,13 @@
 //! A command says what really happened: the exit of a wait, empty texts, late runs and refused results.
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, Running, World, eventually, script, until};
 
 use crate::assert_has;
 use crate::claims::{claim, office, reaches, row};
 use crate::keys::next;
 use crate::mcp::Client;
 use crate::requests::{self, assert_holds, view};
-use crate::support::{Machine, Running, World, eventually, script, until};
 use crate::worker::work;
 
 /// Runs that do what the text of their message says.

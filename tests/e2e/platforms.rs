@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tailpost_tailnet::sim::free_port;
+use tailpost_testkit::http::{Mock, json_response};
+use tailpost_testkit::{Machine, Output, World, eventually};
 
 use crate::assert_has;
-use crate::support::http::{Mock, json_response};
-use crate::support::{Machine, Output, World, eventually};
 
 /// FSEvents reports a write when the file is closed. The trace shows that no process was told any sooner.
 #[cfg(target_os = "linux")]

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tailpost_config::{NodeId, Time};
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::http::{Mock, Reply, json_response, request_bytes};
+use tailpost_testkit::{Machine, World, eventually, merged};
 
 use crate::assert_has;
 use crate::files::{contents, entries, noise, sha256, write};
 use crate::requests::{asking, assert_holds, reaches, response_to, view};
-use crate::support::http::{Mock, Reply, json_response, request_bytes};
-use crate::support::{Machine, World, eventually, merged};
 use crate::yobiru::Yobiru;
 
 /// A laptop with no daemon, and a server that cannot reach it.
@@ -139,7 +139,9 @@ fn more_than_eight_open_requests_all_get_their_results() {
     // The oldest has no long poll of its own, and must not wait for the others to end.
     server.ok(&format!("reply {} first", ids[0]));
     reaches(&laptop, &ids[0], "completed");
-    ids[1..].iter().for_each(|id| drop(server.ok(&format!("reply {id} {id}"))));
+    for id in &ids[1..] {
+        drop(server.ok(&format!("reply {id} {id}")));
+    }
     for id in &ids[1..] {
         assert_eq!(reaches(&laptop, id, "completed")["response"]["text"], *id);
     }

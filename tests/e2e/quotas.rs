@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 use tailpost_config::Time;
+use tailpost_testkit::http::{request_bytes, response};
+use tailpost_testkit::{Machine, World, eventually, merged};
 
 use crate::assert_has;
 use crate::files::{contents, entries, noise, offer, sender};
 use crate::pull::Pull;
 use crate::requests::{asking, response_to, view};
-use crate::support::http::{request_bytes, response};
-use crate::support::{Machine, World, eventually, merged};
 use crate::yobiru::Yobiru;
 
 #[track_caller]
@@ -107,7 +107,7 @@ fn uploaded_files_count_until_their_request_is_done_or_abandoned() {
         (pull.post("/requests/prepare").status == 201).then_some(pull)
     };
     assert_eq!(prepared(3).unwrap().put(0, &file).status, 201);
-    let pull = crate::support::until("the abandoned one to go", || prepared(900));
+    let pull = tailpost_testkit::until("the abandoned one to go", || prepared(900));
     assert_eq!(entries(&server.home.join("uploads")), [""; 0]);
 
     let mut stalled = noisy.connect(&server);

@@ -6,11 +6,11 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tailpost_config::Time;
-use tailpost_mailbox::MessageId;
+use tailpost_protocol::MessageId;
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::http::json_response;
+use tailpost_testkit::{Machine, SUFFIX, World, eventually, merged, script, until};
 
-use crate::support::http::json_response;
-use crate::support::{Machine, SUFFIX, World, eventually, merged, script, until};
 use crate::yobiru::Yobiru;
 use crate::{assert_has, assert_output};
 

@@ -3,13 +3,13 @@
 use serde_json::{Value, json};
 use tailpost_config::Time;
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::{Machine, World, eventually, script};
 
 use crate::assert_has;
 use crate::claims::{claim, office, reaches, row};
 use crate::crew::{Hub, issue, mail};
 use crate::keys::next;
 use crate::requests::{self, assert_holds, view};
-use crate::support::{Machine, World, eventually, script};
 use crate::worker::work;
 
 /// Makes a backup, and gives what restores it.
@@ -155,7 +155,9 @@ fn a_backup_unpacked_over_a_crashed_home_is_not_mixed_with_it() {
     let solo = World::new().daemon("solo", &json!({}));
     solo.ok("send localhost before");
     solo.ok("backup solo.tar");
-    (0..20).for_each(|_| drop(solo.ok("send localhost after")));
+    for _ in 0..20 {
+        drop(solo.ok("send localhost after"));
+    }
     solo.kill();
     let mut tar = std::process::Command::new("tar");
     assert!(

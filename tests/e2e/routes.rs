@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::{Mock, json_response, response};
+use tailpost_testkit::{World, eventually, merged, script};
 
 use crate::assert_has;
 use crate::crew::{Hub, SECRET, by, fields, issue, mail, studio};
-use crate::support::http::{Mock, json_response, response};
-use crate::support::{World, eventually, merged, script};
 use crate::waking::ended;
 
 fn pull(login: &str, action: &str, title: &str) -> Value {

@@ -6,9 +6,8 @@ use std::path::Path;
 use serde_json::Value;
 use tailpost_config::Membership;
 use tailpost_tailnet::{LocalApi, Netmap};
-
-use crate::support::World;
-use crate::support::http::{Reply, Wire, response};
+use tailpost_testkit::World;
+use tailpost_testkit::http::{Reply, Wire, response};
 
 fn recorded(name: &str) -> Value {
     crate::read_json(
@@ -154,11 +153,12 @@ fn the_client_reads_the_real_replies() {
     assert_eq!(principal("whois-tagged").tags, ["tag:ci"]);
     assert!(principal("whois-grant").caps[0].starts_with("example.com/cap/"));
     assert!(netmap.peers.iter().any(|node| node.id == principal("whois-user").id && node.online));
+}
 
-    if let Some(folder) = crate::vectors_folder() {
-        let netmap = read_status(&crate::read_json(&folder.join("status.json")));
-        let ambiguous =
-            tailpost_tailnet::Node::pick(&"dev-server".parse().unwrap(), &netmap.peers).unwrap_err();
-        assert_eq!(ambiguous.candidates, ["dev-server.tail1a2b3c.ts.net", "dev-server.tail9z8y7x.ts.net"]);
-    }
+#[test]
+#[ignore = "needs TAILPOST_VECTORS"]
+fn a_short_name_in_two_tailnets_is_ambiguous() {
+    let netmap = read_status(&crate::read_json(&crate::vectors_folder().join("status.json")));
+    let ambiguous = tailpost_tailnet::Node::pick(&"dev-server".parse().unwrap(), &netmap.peers).unwrap_err();
+    assert_eq!(ambiguous.candidates, ["dev-server.tail1a2b3c.ts.net", "dev-server.tail9z8y7x.ts.net"]);
 }

@@ -1,9 +1,9 @@
 //! Rules that cannot work are caught, and every refusal leaves a trace.
 
 use serde_json::json;
+use tailpost_testkit::{Machine, World, eventually};
 
 use crate::assert_has;
-use crate::support::{Machine, World, eventually};
 
 fn tailnet() -> [Machine; 3] {
     let world = World::new();
@@ -103,7 +103,7 @@ fn every_kind_of_refusal_is_in_the_log_and_in_policy_show() {
     traced("not a plain HTTP request");
 
     let nameless = std::net::TcpStream::connect(("127.0.0.1", server.port())).unwrap();
-    assert_eq!(crate::support::http::Wire::new(nameless).get("/info").status, 403);
+    assert_eq!(tailpost_testkit::http::Wire::new(nameless).get("/info").status, 403);
     traced("unknown tailnet peer");
     assert_eq!(server.json("policy show")["unidentified"][0]["ip"], "127.0.0.1");
 }

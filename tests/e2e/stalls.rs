@@ -2,12 +2,14 @@
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use fs2::FileExt;
 use serde_json::{Value, json};
+use tailpost_config::Time;
+use tailpost_testkit::{Machine, Running, World, eventually, script, until};
 
 use crate::assert_has;
-use crate::support::{Machine, Running, World, eventually, script, until};
 use crate::waking::UNTIL_GO;
 
 fn health(from: &Machine, of: &Machine) -> Value {
@@ -146,7 +148,7 @@ fn a_job_that_fails_in_a_group_commit_fails_alone() {
         let mut wire = laptop.connect(&server);
         assert_eq!(wire.get("/info").status, 200);
         let json = [("Content-Type", "application/json")];
-        wire.send(&crate::support::http::request_bytes("POST /msg", &json, Some(envelope.as_bytes())));
+        wire.send(&tailpost_testkit::http::request_bytes("POST /msg", &json, Some(envelope.as_bytes())));
         wire
     };
     let wires: Vec<_> = (0..15).map(post).collect();
@@ -191,4 +193,18 @@ fn a_waiting_claimant_takes_no_write_lock_and_still_finds_old_mail_that_returns(
     crate::worker::await_runs(&solo, 1);
     solo.ok(&format!("release {claim}"));
     eventually("the released one", || solo.lines("runs") == [later.as_str(), &id]);
+}
+
+#[test]
+fn a_result_is_given_from_a_locked_store_though_another_claim_has_lapsed() {
+    let solo = crate::claims::office(&json!({}));
+    let asked = solo.id("request send @a question");
+    solo.ok(&format!("reply {asked} answer"));
+    solo.ok("send @a job");
+    let until: Time =
+        serde_json::from_value(solo.json("claim --agent a --lease 100ms")["lease_until"].take()).unwrap();
+    eventually("the lease to lapse", || Time::now() > until + Duration::from_secs(1));
+    let store = solo.store();
+    store.execute_batch("BEGIN IMMEDIATE").unwrap();
+    assert_eq!(solo.json(&format!("request wait {asked}"))["response"]["text"], "answer");
 }

@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 use tailpost_config::Time;
+use tailpost_testkit::http::json_response;
+use tailpost_testkit::{Running, World, eventually};
 
 use crate::assert_has;
 use crate::claims::reaches;
 use crate::mcp::Client;
-use crate::support::http::json_response;
-use crate::support::{Running, World, eventually};
 use crate::worker::work;
 use crate::yobiru::Yobiru;
 

@@ -5,11 +5,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::{Mock, Reply, json_response};
+use tailpost_testkit::{World, eventually, merged, until};
 
 use crate::assert_has;
 use crate::crew::{Hub, SECRET, fields, mail, sample};
-use crate::support::http::{Mock, Reply, json_response};
-use crate::support::{World, eventually, merged, until};
 use crate::waking::write_secret;
 
 const OWNER: i64 = -1_001_234_567_890;
@@ -170,8 +170,9 @@ fn the_owners_chat_is_forwarded_and_any_other_is_told_its_id_once() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn the_sample_update_is_forwarded() {
-    let Some(update) = sample("telegram.message.text") else { return };
+    let update = sample("telegram.message.text");
     let update: Value = serde_json::from_slice(&update).unwrap();
     let (bot, hub) = Bot::start(update["message"]["chat"]["id"].as_i64().unwrap());
     bot.push(update.clone());

@@ -1,13 +1,13 @@
 //! What a door accepts reads back, and a row that does not hurts only itself.
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, eventually, merged, script};
 
 use crate::assert_has;
 use crate::claims::{office, reaches, row};
 use crate::crew::{Hub, SECRET, issue, mail};
 use crate::mcp::Client;
 use crate::requests::asking;
-use crate::support::{Machine, World, eventually, merged, script};
 
 fn nested(levels: usize) -> String {
     format!("{}0{}", r#"{"a":"#.repeat(levels), "}".repeat(levels))

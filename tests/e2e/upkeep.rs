@@ -5,9 +5,9 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use serde_json::json;
+use tailpost_testkit::{World, eventually};
 
 use crate::assert_has;
-use crate::support::{World, eventually};
 
 #[test]
 fn init_previews_keeps_a_config_and_admits_only_the_owner_of_a_shared_tailnet() {

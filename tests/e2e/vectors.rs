@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 use tailpost_config::Time;
+use tailpost_testkit::http::{Mock, Reply, Wire, json_response, response};
+use tailpost_testkit::{Machine, World, eventually, merged};
 
 use crate::files::{contents, offered_path, write};
 use crate::requests::{assert_holds, view};
-use crate::support::http::{Mock, Reply, Wire, json_response, response};
-use crate::support::{Machine, World, eventually, merged};
 use crate::yobiru::v1_fault;
 use crate::{read_json, vectors_folder};
 
@@ -30,9 +30,8 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// `None` without the vectors.
-    pub fn set(scenario: &str) -> Option<Self> {
-        let folder = vectors_folder()?;
+    pub fn set(scenario: &str) -> Self {
+        let folder = vectors_folder();
         let world = World::new();
         let machines = [
             ("alpha", "nAlpha11CNTRL", "alice"),
@@ -71,7 +70,7 @@ impl Stage {
         let stage = Self { world, machines: machines.into(), beta_config, swaps, lines };
         stage.machine("alpha").configure(&json!({"self_agent": "grok", "default_agent": "grok"}));
         stage.machine("beta").configure(&stage.beta_config);
-        Some(stage)
+        stage
     }
 
     pub fn machine(&self, name: &str) -> &Machine {
@@ -126,7 +125,9 @@ impl Stage {
     }
 
     fn play_all(&self, indexes: impl IntoIterator<Item = usize>) {
-        indexes.into_iter().for_each(|index| drop(self.play(index)));
+        for index in indexes {
+            drop(self.play(index));
+        }
     }
 
     fn set_up(&self, setup: &Value) {
@@ -263,6 +264,7 @@ pub fn assert_has_keys(ours: &Value, recorded: &Value, note: &str) {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn messages_and_refusals_get_the_recorded_answers() {
     for scenario in [
         "discovery",
@@ -274,7 +276,7 @@ fn messages_and_refusals_get_the_recorded_answers() {
         "refused-access",
         "pull-refused",
     ] {
-        let Some(stage) = Stage::set(scenario) else { return };
+        let stage = Stage::set(scenario);
         stage.machine("alpha").serve();
         stage.machine("beta").serve();
         stage.play_all(0..stage.lines.len());
@@ -287,9 +289,10 @@ const OFFERS: [(&str, &str); 2] =
 const REPORT: &[u8] = b"quarterly numbers\n";
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn files_are_served_as_recorded() {
     for (scenario, flags) in OFFERS {
-        let Some(mut stage) = Stage::set(scenario) else { return };
+        let mut stage = Stage::set(scenario);
         let (alpha, beta) = (stage.machine("alpha"), stage.machine("beta"));
         alpha.serve();
         beta.serve();
@@ -303,14 +306,15 @@ fn files_are_served_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn files_are_offered_and_fetched_as_recorded() {
     for (scenario, flags) in OFFERS {
-        let Some(stage) = Stage::set(scenario) else { return };
+        let stage = Stage::set(scenario);
         write(&stage.world, &[("report.txt", REPORT)]);
         let send = || stage.machine("alpha").json(&format!("send beta here {flags}"));
         assert_eq!(StandIn::start(stage.machine("beta")).expect(&stage, &[0], send)["state"], "delivered");
 
-        let stage = Stage::set(scenario).unwrap();
+        let stage = Stage::set(scenario);
         let (alpha, beta) = (StandIn::start(stage.machine("alpha")), stage.machine("beta"));
         beta.configure(&merged(stage.beta_config.clone(), &json!({"prefetch_bytes": 0})));
         beta.serve();
@@ -323,6 +327,7 @@ fn files_are_offered_and_fetched_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn plain_messages_are_sent_as_recorded() {
     for (scenario, index, from, line) in [
         ("plain", 0, "gamma", "send beta hello"),
@@ -331,11 +336,11 @@ fn plain_messages_are_sent_as_recorded() {
         ("agents", 1, "alpha", "send beta/nobody hello --wake now"),
         ("agents", 2, "gamma", "send beta/codex hello --wake now"),
     ] {
-        let Some(stage) = Stage::set(scenario) else { return };
+        let stage = Stage::set(scenario);
         let beta = StandIn::start(stage.machine("beta"));
         assert_eq!(beta.expect(&stage, &[index], || stage.machine(from).json(line))["state"], "delivered");
     }
-    let stage = Stage::set("plain").unwrap();
+    let stage = Stage::set("plain");
     let (alpha, beta) = (StandIn::start(stage.machine("alpha")), stage.machine("beta"));
     beta.serve();
     let reply = format!("reply {} yes", stage.play(2).json()["id"]);
@@ -343,8 +348,9 @@ fn plain_messages_are_sent_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn a_push_request_is_answered_as_recorded() {
-    let Some(stage) = Stage::set("push-request") else { return };
+    let stage = Stage::set("push-request");
     let (alpha, beta) = (StandIn::start(stage.machine("alpha")), stage.machine("beta"));
     beta.serve();
     stage.play(0);
@@ -356,9 +362,10 @@ fn a_push_request_is_answered_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn a_push_request_is_asked_as_recorded() {
     for is_polled in [false, true] {
-        let Some(mut stage) = Stage::set("push-request") else { return };
+        let mut stage = Stage::set("push-request");
         let beta = StandIn::start(stage.machine("beta"));
         let send = || stage.machine("alpha").id("request send beta/codex 'Run the tests.' --wake now");
         let id = beta.expect(&stage, &[0, 1], send);
@@ -375,8 +382,9 @@ fn a_push_request_is_asked_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn a_pull_request_is_answered_as_recorded() {
-    let Some(mut stage) = Stage::set("pull-request") else { return };
+    let mut stage = Stage::set("pull-request");
     let (beta, id) = (stage.machine("beta"), stage.lines[1]["request"]["body"]["id"].as_str().unwrap());
     beta.serve();
     stage.play_all(0..5);
@@ -390,9 +398,10 @@ fn a_pull_request_is_answered_as_recorded() {
 }
 
 #[test]
+#[ignore = "needs TAILPOST_VECTORS"]
 fn a_pull_request_is_asked_as_recorded() {
     for is_resumed in [false, true] {
-        let Some(stage) = Stage::set("pull-request") else { return };
+        let stage = Stage::set("pull-request");
         let (gamma, beta) = (stage.machine("gamma"), StandIn::start(stage.machine("beta")));
         write(&stage.world, &[("input.csv", b"n\n1\n2\n3\n")]);
         let send =

@@ -1,11 +1,11 @@
 //! `send --wait`, and `why` for what was sent.
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, Running, World, eventually, script, until};
 
 use crate::assert_has;
 use crate::claims::{claim, office, reaches, row};
 use crate::keys::next;
-use crate::support::{Machine, Running, World, eventually, script, until};
 use crate::waking::UNTIL_GO;
 use crate::worker::{await_runs, go, slow_worker, work};
 

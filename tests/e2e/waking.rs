@@ -3,10 +3,10 @@
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::{Mock, response};
+use tailpost_testkit::{Machine, World, eventually, merged, script, until};
 
 use crate::assert_has;
-use crate::support::http::{Mock, response};
-use crate::support::{Machine, World, eventually, merged, script, until};
 
 fn open(extra: &Value) -> Value {
     merged(json!({"wake_policy": {"default_max": "now"}, "wake_backoff_s": 0.01, "wake_rate": 100}), extra)

@@ -3,10 +3,10 @@
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, Running, World, eventually};
 
 use crate::claims::{office, reaches, row};
 use crate::keys::next;
-use crate::support::{Machine, Running, World, eventually};
 use crate::waking::{UNTIL_GO, is_alive};
 use crate::{assert_has, assert_output};
 

@@ -1,10 +1,10 @@
 //! A strict tailmsg v1 peer that closes each connection, and how tailpost gets on with it.
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::{Mock, Reply, json_response, response};
+use tailpost_testkit::{Machine, SUFFIX, World, eventually};
 
 use crate::assert_has;
-use crate::support::http::{Mock, Reply, json_response, response};
-use crate::support::{Machine, SUFFIX, World, eventually};
 
 pub struct Yobiru {
     pub machine: Machine,

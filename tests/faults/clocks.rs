@@ -1,8 +1,7 @@
 //! Two daemons, one of whose clocks is wrong all along.
 
 use serde_json::json;
-
-use crate::support::{World, eventually};
+use tailpost_testkit::{World, eventually};
 
 #[test]
 fn a_wrong_clock_on_either_side_costs_no_request_file_or_result() {

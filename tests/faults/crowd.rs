@@ -1,9 +1,8 @@
 //! One peer holds a thousand connections that say nothing, or too little.
 
 use serde_json::json;
-
-use crate::support::crowd::Crowd;
-use crate::support::{World, eventually};
+use tailpost_testkit::crowd::Crowd;
+use tailpost_testkit::{World, eventually};
 
 #[test]
 fn a_thousand_silent_or_slow_connections_stop_nobody_else_and_leave_nothing_behind() {

@@ -5,9 +5,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tailpost_config::NodeId;
-
-use crate::support::http::Reply;
-use crate::support::{Machine, Output, World};
+use tailpost_testkit::http::Reply;
+use tailpost_testkit::{Machine, Output, World};
 
 const MIB: u64 = 1 << 20;
 const RESERVE: u64 = 16 * MIB;
@@ -87,10 +86,10 @@ fn room_for_uploads_is_reserved_and_the_reserve_stays_free() {
 
     // Something else takes the room once the upload is under way.
     let target = format!("PUT /requests/{}/uploads/{:032}", requests[0]["id"].as_str().unwrap(), 0);
-    let whole = crate::support::http::request_bytes(&target, &[], Some(&bytes));
+    let whole = tailpost_testkit::http::request_bytes(&target, &[], Some(&bytes));
     let (mut wire, before) = (askers[0].connect(server), small.free());
     wire.send(&whole[..2 << 20]);
-    crate::support::eventually("the upload to begin", || small.free() < before - MIB);
+    tailpost_testkit::eventually("the upload to begin", || small.free() < before - MIB);
     std::fs::write(server.home.join("ballast"), &bytes).unwrap();
     wire.send(&whole[2 << 20..]);
     wire.receive().unwrap().assert_refused(507, "disk is full");

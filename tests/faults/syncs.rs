@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
-
-use crate::support::{Machine, World, eventually, until};
+use tailpost_testkit::{Machine, World, eventually, until};
 
 /// One successful call.
 #[derive(Clone)]
@@ -146,7 +145,7 @@ fn a_daemon_syncs_before_each_2xx() {
     answered("201", "sha256").assert_durable("the-upload");
     answered("202", &id).assert_durable("the-request");
 
-    let mut wire = crate::support::http::Wire::new(std::net::TcpStream::connect(hooks).unwrap());
+    let mut wire = tailpost_testkit::http::Wire::new(std::net::TcpStream::connect(hooks).unwrap());
     let event =
         wire.request("POST /hooks/ci", &[("Authorization", "Bearer UTC")], Some(br#"{"key": "the-event"}"#));
     answered("202", event.json()["id"].as_str().unwrap()).assert_durable("the-event");

@@ -2,8 +2,8 @@
 
 use std::net::TcpStream;
 
-use super::Machine;
-use super::http::{Wire, request_bytes};
+use crate::Machine;
+use crate::http::{Wire, request_bytes};
 
 pub struct Crowd(pub Vec<Wire<TcpStream>>);
 

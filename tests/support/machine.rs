@@ -9,10 +9,10 @@ use std::sync::Mutex;
 
 use serde_json::{Value, json};
 use tailpost_config::Time;
-use tailpost_mailbox::MessageId;
+use tailpost_protocol::MessageId;
 
-use super::http::Wire;
-use super::{World, eventually, merged, until};
+use crate::http::Wire;
+use crate::{World, eventually, merged, until};
 
 pub struct Machine {
     pub name: String,
@@ -115,14 +115,13 @@ impl Machine {
         let place = json!({"port": self.port(), "tailscale_socket": self.world.net.socket(&self.name)});
         let path = self.home.join("config.json");
         let text = format!("{:#}", merged(config.clone(), &place));
-        tailpost_mailbox::home::replace_file(&path, text.as_bytes(), tailpost_mailbox::home::Keep::AsCopy)
+        tailpost_store::home::replace_file(&path, text.as_bytes(), tailpost_store::home::Keep::AsCopy)
             .unwrap();
     }
 
     /// The binary with `line`, split as a shell would, and nothing of this machine's environment but PATH.
     pub fn command(&self, line: &str) -> Command {
-        let mut command =
-            Command::new(std::env::var_os("TAILPOST").unwrap_or(env!("CARGO_BIN_EXE_tailpost").into()));
+        let mut command = Command::new(crate::program());
         command.args(shlex::split(line).unwrap()).env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         command.env("TAILPOST_HOME", &self.home).env("HOME", self.world.path("")).env("TZ", "UTC");
         command.current_dir(self.world.path("")).stdin(Stdio::null()).stdout(Stdio::piped());
@@ -262,7 +261,9 @@ impl Machine {
 
     /// Signals the daemon, if there is one.
     pub fn signal(&self, name: &str) {
-        self.daemon.lock().unwrap().iter().for_each(|daemon| daemon.signal(name));
+        if let Some(daemon) = &*self.daemon.lock().unwrap() {
+            daemon.signal(name);
+        }
     }
 
     /// Kills the daemon, and puts an archive that `backup` made in the place of all that is in the home.
@@ -309,7 +310,7 @@ impl Machine {
     }
 
     /// Posts an envelope over a connection of its own.
-    pub fn post(&self, to: &Self, extra: &Value) -> super::http::Reply {
+    pub fn post(&self, to: &Self, extra: &Value) -> crate::http::Reply {
         self.connect(to).post("/msg", &self.envelope(to, extra))
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use tailpost_config::{AgentName, Dest, Invalid, Rule, SourceKind};
-use tailpost_mailbox::ingest::EventState;
+use tailpost_protocol::event::EventState;
 
 use super::policy::{Apply, Consent};
 

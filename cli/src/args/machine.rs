@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use tailpost_admin::service::Manager;
 use tailpost_config::Period;
-use tailpost_daemon::ops::service::Manager;
 
 use super::policy::{Apply, Consent};
 

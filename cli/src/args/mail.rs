@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use tailpost_config::{AgentName, Period, WakeLevel, text};
-use tailpost_daemon::ops::await_work::Until;
-use tailpost_mailbox::MessageId;
-use tailpost_mailbox::envelope::Transport;
-use tailpost_mailbox::inbox::State;
-use tailpost_mailbox::outbox::Delivery;
+use tailpost_node::api::send::Until;
+use tailpost_protocol::MessageId;
+use tailpost_protocol::envelope::Transport;
+use tailpost_protocol::outbox::Delivery;
+use tailpost_protocol::work::State;
 
-use super::message_text;
-use super::work::{Token, not_blank};
+use super::{Token, message_text, not_blank};
 
 #[derive(Args)]
 pub struct Id {
@@ -29,7 +28,7 @@ pub struct Ids {
     pub token: Token,
 }
 
-/// What `send` and `reply` share.
+// What `send` and `reply` share.
 #[derive(Args)]
 pub struct Message {
     /// How much to disturb the agent: none, batch or now. The receiver may lower it [default: batch]

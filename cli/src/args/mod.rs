@@ -12,8 +12,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tailpost_mailbox::{Code, MessageId};
+use clap::{Args, Parser, Subcommand};
+use tailpost_config::Period;
+use tailpost_node::api::work::DEFAULT_LEASE;
+use tailpost_protocol::{Code, MessageId};
 
 use crate::print::{Format, Printer};
 
@@ -36,7 +38,10 @@ pub struct Cli {
 
 pub const GLOBAL: &str = "Global options";
 
+// Deferred, since building every command's arguments takes longer than most commands do. So a doc comment on a
+// struct of arguments would replace its command's description.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Send a message
     Send(Box<mail::Send>),
@@ -95,6 +100,9 @@ pub enum Command {
         /// The agent to act as [default: the one whose bridge fits the client, else self_agent]
         #[arg(long, env = "TAILPOST_AGENT", hide_env_values = true, value_parser = agent_name)]
         agent: Option<tailpost_config::AgentName>,
+        /// How long its claims outlast the session
+        #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE, value_parser = work::lease)]
+        lease: Period,
     },
     /// Wake a Codex thread
     #[command(subcommand)]
@@ -217,4 +225,15 @@ fn message_text(text: &str) -> Result<String, String> {
 /// Listings write an agent as `@NAME`, so people type that too.
 fn agent_name(text: &str) -> Result<tailpost_config::AgentName, tailpost_config::Invalid> {
     text.strip_prefix('@').unwrap_or(text).parse()
+}
+
+#[derive(Args)]
+pub struct Token {
+    /// The claim's token [default: $TAILPOST_CLAIM_TOKEN]
+    #[arg(long)]
+    pub token: Option<String>,
+}
+
+pub fn not_blank(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("it must not be blank") } else { Ok(text.into()) }
 }

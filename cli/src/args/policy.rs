@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
+use tailpost_admin::plan;
+use tailpost_admin::wake_config::Quiet;
 use tailpost_config::{AccessMode, AgentName, ClockTime, Dest, Invalid, Rule, Time, WakeLevel, Zone};
-use tailpost_daemon::ops::plan;
-use tailpost_daemon::ops::wake_config::Quiet;
 
 #[derive(Args, Clone, Copy)]
 pub struct Consent {
@@ -210,7 +210,7 @@ pub struct AddAgent {
     #[arg(long, value_name = "RULE")]
     pub accept_from: Vec<Rule>,
     /// A role that `send --role` finds it by (repeats)
-    #[arg(long = "role", value_name = "ROLE", value_parser = super::work::not_blank)]
+    #[arg(long = "role", value_name = "ROLE", value_parser = super::not_blank)]
     pub roles: Vec<String>,
     #[command(flatten)]
     pub consent: Consent,

@@ -2,8 +2,10 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
+use strum::VariantNames;
 use tailpost_config::Period;
-use tailpost_mailbox::request::{Direction, RequestState};
+use tailpost_node::api::outcome::GivenState;
+use tailpost_protocol::request::Direction;
 
 use super::mail::{Files, Id, Send};
 use super::message_text;
@@ -45,16 +47,15 @@ pub struct Respond {
     pub text: String,
     /// running may be repeated; any other is final
     #[arg(long, default_value = "completed", value_parser = states())]
-    pub state: RequestState,
+    pub state: GivenState,
     #[command(flatten)]
     pub files: Files,
     #[command(flatten)]
-    pub token: super::work::Token,
+    pub token: super::Token,
 }
 
-fn states() -> impl TypedValueParser<Value = RequestState> {
-    PossibleValuesParser::new(["running", "completed", "failed", "rejected", "blocked"])
-        .try_map(|state| state.parse())
+fn states() -> impl TypedValueParser<Value = GivenState> {
+    PossibleValuesParser::new(GivenState::VARIANTS).try_map(|state| state.parse())
 }
 
 #[derive(Args)]

@@ -4,19 +4,15 @@ use std::num::NonZeroUsize;
 
 use clap::{ArgGroup, Args};
 use tailpost_config::{AgentName, Invalid, Period};
-use tailpost_daemon::ops::await_work::DEFAULT_LEASE;
-use tailpost_mailbox::work::HandoffState;
+use tailpost_node::api::work::DEFAULT_LEASE;
+use tailpost_protocol::work::HandoffState;
 
 use super::mail::Files;
-use super::message_text;
+use super::{Token, message_text, not_blank};
 
-fn lease(text: &str) -> Result<Period, Invalid> {
+pub(super) fn lease(text: &str) -> Result<Period, Invalid> {
     let lease: Period = text.parse()?;
     if lease.0.as_millis() < 100 { Err(Invalid::new("a lease is at least 100ms")) } else { Ok(lease) }
-}
-
-pub fn not_blank(text: &str) -> Result<String, &'static str> {
-    if text.trim().is_empty() { Err("it must not be blank") } else { Ok(text.into()) }
 }
 
 #[derive(Args)]
@@ -51,7 +47,7 @@ pub struct Claim {
     pub resource_key: Option<String>,
 }
 
-/// A claim. Inside a worker's command, both parts come from the environment.
+// A claim. Inside a worker's command, both parts come from the environment.
 #[derive(Args)]
 pub struct Held {
     /// The message's id [default: $TAILPOST_CLAIM_ID]
@@ -59,13 +55,6 @@ pub struct Held {
     pub id: Option<String>,
     #[command(flatten)]
     pub token: Token,
-}
-
-#[derive(Args)]
-pub struct Token {
-    /// The claim's token [default: $TAILPOST_CLAIM_TOKEN]
-    #[arg(long)]
-    pub token: Option<String>,
 }
 
 #[derive(Args)]

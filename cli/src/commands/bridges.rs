@@ -2,19 +2,21 @@
 
 use std::path::Path;
 
+use tailpost_admin::bridges::codex::{self, CodexInstall};
+use tailpost_agents::bridge::{self, BridgeStatus};
 use tailpost_config::{AgentName, ClaudeBridge, CodexBridge, UserPath, text};
-use tailpost_daemon::App;
-use tailpost_daemon::bridge::BridgeStatus;
-use tailpost_daemon::bridge::codex::CodexInstall;
-use tailpost_daemon::ops::sessions::Session;
-use tailpost_mailbox::{Code, Result};
+use tailpost_node::LocalNode;
+use tailpost_node::sessions::{self, Session};
+use tailpost_protocol::{Code, Result};
+use tailpost_store::Mailbox;
 
 use super::config::{plan, user_path};
+use super::words::describe_session;
 use crate::args::agents::{self, Claude, Codex, Which};
 use crate::print::{Printer, note, say};
 
-fn agent(app: &App, which: Which, kind: &str) -> Result<AgentName> {
-    which.agent.map_or_else(|| app.bridged_agent(kind), Ok)
+fn agent(mailbox: &Mailbox, which: Which, kind: &str) -> Result<AgentName> {
+    which.agent.map_or_else(|| bridge::bridged_agent(mailbox, kind), Ok)
 }
 
 /// A bare name is left for PATH.
@@ -22,7 +24,7 @@ fn program(path: &Path) -> Result<UserPath> {
     if path.components().count() == 1 { Ok(UserPath(path.display().to_string())) } else { user_path(path) }
 }
 
-pub async fn codex(app: &App, args: Codex, out: &mut Printer) -> Result<()> {
+pub async fn codex(here: &LocalNode, args: Codex, out: &mut Printer) -> Result<()> {
     match args {
         Codex::Install { thread_id, codex_remote, codex_home, codex_path, common } => {
             let bridge = CodexBridge {
@@ -32,55 +34,73 @@ pub async fn codex(app: &App, args: Codex, out: &mut Printer) -> Result<()> {
                 codex_path: codex_path.as_deref().map(program).transpose()?,
             };
             let install = CodexInstall {
-                agent: agent(app, common.which, "codex")?,
+                agent: agent(here, common.which, "codex")?,
                 bridge,
                 allow_replies: common.allow_replies,
             };
-            let planned = app.install_codex(install, common.consent.into()).await.inspect_err(|error| {
-                for thread in error
-                    .details
-                    .iter()
-                    .filter_map(|details| details["threads"].as_array())
-                    .flatten()
-                    .filter(|_| out.is_text())
-                {
-                    note(format_args!(
-                        "{}  {}",
-                        thread["id"].as_str().unwrap_or_default(),
-                        thread["title"].as_str().unwrap_or_default()
-                    ));
-                }
-            });
+            let planned =
+                codex::install_codex(here, install, common.consent.into()).await.inspect_err(|error| {
+                    for thread in error
+                        .details
+                        .iter()
+                        .filter_map(|details| details["threads"].as_array())
+                        .flatten()
+                        .filter(|_| out.is_text())
+                    {
+                        note(format_args!(
+                            "{}  {}",
+                            thread["id"].as_str().unwrap_or_default(),
+                            thread["title"].as_str().unwrap_or_default()
+                        ));
+                    }
+                });
             out.result(&planned?, plan);
         }
-        Codex::Status(which) => out.result(&app.codex_status(&agent(app, which, "codex")?).await?, status),
-        Codex::Rollback(args) => {
-            out.result(&app.rollback_codex(&agent(app, args.which, "codex")?, args.consent.into())?, plan)
-        }
+        Codex::Status(which) => out.result(
+            &tailpost_agents::bridge::codex::codex_status(here, &agent(here, which, "codex")?).await?,
+            status,
+        ),
+        Codex::Rollback(args) => out.result(
+            &codex::rollback_codex(here, &agent(here, args.which, "codex")?, args.consent.into())?,
+            plan,
+        ),
     }
     Ok(())
 }
 
-pub async fn claude(app: &App, args: Claude, out: &mut Printer) -> Result<()> {
+pub async fn claude(here: &LocalNode, args: Claude, out: &mut Printer) -> Result<()> {
     match args {
         Claude::Install { claude_path, workdir, common } => {
             let bridge = ClaudeBridge::new(program(&claude_path)?, user_path(&workdir)?);
-            let agent = agent(app, common.which, "claude")?;
+            let agent = agent(here, common.which, "claude")?;
             out.result(
-                &app.install_claude(&agent, bridge, common.allow_replies, common.consent.into())?,
+                &tailpost_admin::bridges::claude::install_claude(
+                    here,
+                    &agent,
+                    bridge,
+                    common.allow_replies,
+                    common.consent.into(),
+                )?,
                 plan,
             );
         }
-        Claude::Status(which) => out.result(&app.claude_status(&agent(app, which, "claude")?).await?, status),
-        Claude::Rollback(args) => {
-            out.result(&app.rollback_claude(&agent(app, args.which, "claude")?, args.consent.into())?, plan)
+        Claude::Status(which) => {
+            out.result(&bridge::claude::claude_status(here, &agent(here, which, "claude")?).await?, status)
         }
+        Claude::Rollback(args) => out.result(
+            &tailpost_admin::bridges::claude::rollback_claude(
+                here,
+                &agent(here, args.which, "claude")?,
+                args.consent.into(),
+            )?,
+            plan,
+        ),
         Claude::Monitor(which) => {
             let announce = |marker: &str| {
                 out.line(marker);
                 out.flush()
             };
-            app.monitor(&agent(app, which, "claude")?, announce).await?;
+            bridge::claude::monitor(here, &agent(here, which, "claude")?, announce).await?;
         }
     }
     Ok(())
@@ -116,13 +136,15 @@ fn status(out: &mut Printer, status: &BridgeStatus) {
             say!(out, "    {}", text::list(facts.into_iter().flatten()));
         }
     }
-    status.hints.iter().for_each(|hint| say!(out, "hint: {hint}"));
+    for hint in &status.hints {
+        say!(out, "hint: {hint}");
+    }
 }
 
-pub async fn session(app: &App, args: agents::Session, out: &mut Printer) -> Result<()> {
+pub async fn session(here: &LocalNode, args: agents::Session, out: &mut Printer) -> Result<()> {
     let agents::Session::Bind { agent, id, runtime, name } = args;
     let agent = agent
-        .or_else(|| app.config().self_agent.clone())
+        .or_else(|| here.config().self_agent.clone())
         .ok_or_else(|| Code::Usage.because("name the agent with --agent"))?;
     let own = [("codex", "CODEX_THREAD_ID"), ("claude", "CLAUDE_CODE_SESSION_ID")]
         .into_iter()
@@ -132,18 +154,8 @@ pub async fn session(app: &App, args: agents::Session, out: &mut Printer) -> Res
         .or(own)
         .ok_or_else(|| Code::Usage.because("this is no session; give --id"))?;
     let session = Session { runtime: runtime.unwrap_or_else(|| found_runtime.into()), id, name };
-    out.result(&app.bind_session(agent.clone(), session).await?, |out, shown| {
+    out.result(&sessions::bind_session(here, agent.clone(), session).await?, |out, shown| {
         say!(out, "@{agent} is the {}.", describe_session(shown))
     });
     Ok(())
-}
-
-/// It may come from a peer, so it can have any shape.
-pub fn describe_session(session: &serde_json::Value) -> String {
-    let word = |key: &str| session[key].as_str().map(|word| text::prefix(word, 60));
-    format!(
-        "{} session {}",
-        word("runtime").unwrap_or("unknown"),
-        word("display_name").or_else(|| word("id")).unwrap_or_default()
-    )
 }

@@ -2,15 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use tailpost_admin::agents::{AgentRow, NewAgent};
+use tailpost_admin::plan::{self, Plan};
+use tailpost_admin::wake_config::{self, WakeChange};
 use tailpost_config::lint::Warning;
 use tailpost_config::{Adapter, Config, Dest, UserPath, Webhook, text};
-use tailpost_daemon::App;
-use tailpost_daemon::ops::agents::{AgentRow, NewAgent};
-use tailpost_daemon::ops::plan::Plan;
-use tailpost_daemon::ops::wake_config::WakeChange;
-use tailpost_mailbox::{Code, Result};
+use tailpost_node::LocalNode;
+use tailpost_node::api::roles::ListAgents;
+use tailpost_protocol::{Code, Result};
 
-use super::bridges::describe_session;
+use super::words::describe_session;
 use crate::args::policy::{self, Agents, AgentsAction, WakeConfig};
 use crate::print::{Printer, say};
 
@@ -24,8 +25,12 @@ pub fn plan(out: &mut Printer, plan: &Plan) {
             (false, false) => "Plan:",
         }
     );
-    plan.changes.iter().for_each(|change| say!(out, "  {change}"));
-    plan.notes.iter().for_each(|note| out.prose(format_args!("note: {note}")));
+    for change in &plan.changes {
+        say!(out, "  {change}");
+    }
+    for note in &plan.notes {
+        out.prose(format_args!("note: {note}"));
+    }
     warnings(out, &plan.warnings);
     if !plan.applied && !plan.changes.is_empty() {
         say!(out, "Nothing has changed yet. Add --apply to do this.");
@@ -39,24 +44,32 @@ pub fn warnings(out: &mut Printer, warnings: &[Warning]) {
     }
 }
 
-pub async fn run(app: impl FnOnce() -> Result<App>, args: &policy::Config, out: &mut Printer) -> Result<()> {
+pub async fn run(
+    here: impl FnOnce() -> Result<LocalNode>,
+    args: &policy::Config,
+    out: &mut Printer,
+) -> Result<()> {
     match args {
-        policy::Config::Check => out.result(&app()?.check_config().await?, |out, checked| {
+        policy::Config::Check => out.result(&plan::check_config(&here()?).await?, |out, checked| {
             let verdict = if checked.exists { "is valid" } else { "does not exist, so the defaults apply" };
             say!(out, "{} {verdict}.", checked.path.display());
             warnings(out, &checked.warnings);
         }),
         policy::Config::Schema => {
             out.result(&Config::json_schema(), |out, schema| {
-                format!("{schema:#}").lines().for_each(|line| out.line(line))
+                for line in format!("{schema:#}").lines() {
+                    out.line(line);
+                }
             });
         }
-        policy::Config::Rollback(consent) => out.result(&app()?.rollback_config(consent.apply)?, plan),
+        policy::Config::Rollback(consent) => {
+            out.result(&plan::rollback_config(&here()?, consent.apply)?, plan)
+        }
     }
     Ok(())
 }
 
-pub async fn wake_config(app: &App, args: WakeConfig, out: &mut Printer) -> Result<()> {
+pub async fn wake_config(here: &LocalNode, args: WakeConfig, out: &mut Printer) -> Result<()> {
     let webhook = Webhook {
         url_env: args.url_env,
         url_file: args.url_file.as_deref().map(user_path).transpose()?,
@@ -78,7 +91,7 @@ pub async fn wake_config(app: &App, args: WakeConfig, out: &mut Printer) -> Resu
         adapter: exec.or(args.webhook.then_some(Adapter::Webhook(webhook))),
         remove_adapter: args.remove_adapter,
     };
-    out.result(&app.wake_config(change, args.consent.into()).await?, plan);
+    out.result(&wake_config::wake_config(here, change, args.consent.into()).await?, plan);
     Ok(())
 }
 
@@ -107,10 +120,10 @@ pub fn argv(words: Vec<String>) -> Result<Vec<String>> {
     Ok(argv)
 }
 
-pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
+pub async fn agents(here: &LocalNode, args: Agents, out: &mut Printer) -> Result<()> {
     match args.action {
         None if let Some(peer) = &args.peer => {
-            for listed in app.directory_of(peer).await?.agents {
+            for listed in here.as_operator().agents(ListAgents { peer: Some(peer.clone()) }).await?.agents {
                 out.row(&listed, |out, it| {
                     let roles = (!it.roles.is_empty()).then(|| format!("roles [{}]", text::list(&it.roles)));
                     let facts = [
@@ -129,7 +142,7 @@ pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
             out.end_rows("It has no agents.");
         }
         None | Some(AgentsAction::List) => {
-            for agent in app.agents() {
+            for agent in tailpost_admin::agents::agents(here) {
                 out.row(&agent, agent_row);
             }
             out.end_rows("No agents yet. Add one with `tailpost agents add NAME --apply`.");
@@ -141,10 +154,10 @@ pub async fn agents(app: &App, args: Agents, out: &mut Printer) -> Result<()> {
                 accept_from: add.accept_from,
                 roles: add.roles,
             };
-            out.result(&app.add_agent(agent, add.consent.into()).await?, plan);
+            out.result(&tailpost_admin::agents::add_agent(here, agent, add.consent.into()).await?, plan);
         }
         Some(AgentsAction::Remove { name, consent }) => {
-            out.result(&app.remove_agent(&name, consent.into())?, plan)
+            out.result(&tailpost_admin::agents::remove_agent(here, &name, consent.into())?, plan)
         }
     }
     Ok(())

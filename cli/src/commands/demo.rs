@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use tailpost_mailbox::home::{Keep, replace_file};
-use tailpost_mailbox::{Code, Result};
+use tailpost_protocol::{Code, Result};
+use tailpost_store::home::{Keep, replace_file};
 use tailpost_tailnet::sim::Tailnet;
 use tokio::process::{Child, Command};
 
@@ -19,7 +19,7 @@ const LONGEST_PARENT: usize = 70;
 const MACHINES: [&str; 3] = ["laptop", "ci-runner", "dev-server"];
 
 pub async fn run(out: &mut Printer) -> Result<()> {
-    let interrupted = tailpost_daemon::serve::interruption()?;
+    let interrupted = crate::signals::interruption()?;
     let parent = Some(std::env::temp_dir()).filter(|parent| parent.as_os_str().len() <= LONGEST_PARENT);
     let folder = tempfile::Builder::new().prefix("tailpost").tempdir_in(parent.unwrap_or("/tmp".into()))?;
     let net = Tailnet::new(folder.path(), "demo.ts.net");
@@ -138,7 +138,9 @@ impl Demo<'_> {
         let command = format!("tailpost {}", words.collect::<Vec<_>>().join(" "));
         let output = self.output(machine, args).await?;
         self.tell(&format!("  {machine}$ {command}"));
-        output.lines().for_each(|line| self.tell(&format!("  {line}")));
+        for line in output.lines() {
+            self.tell(&format!("  {line}"));
+        }
         if !output.contains(expected) {
             return Err(Code::WrongState.because(format!("`{command}` should have said '{expected}'")));
         }

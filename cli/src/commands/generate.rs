@@ -3,7 +3,7 @@
 use clap::CommandFactory;
 use serde_json::Value;
 use tailpost_config::{Config, text};
-use tailpost_mailbox::Result;
+use tailpost_protocol::Result;
 
 use crate::args::Cli;
 use crate::args::machine::Generate;
@@ -37,11 +37,9 @@ pub fn run(args: &Generate, out: &mut Printer) -> Result<()> {
                 "Made by `tailpost generate config`, from the schema that `tailpost config schema` prints."
             );
             describe_type(out, "config.json", &schema);
-            schema["$defs"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .for_each(|(name, shape)| describe_type(out, name, shape));
+            for (name, shape) in schema["$defs"].as_object().into_iter().flatten() {
+                describe_type(out, name, shape);
+            }
         }
     }
     Ok(())
@@ -53,7 +51,9 @@ fn cell(words: impl std::fmt::Display) -> String {
 
 fn section(out: &mut Printer, lines: &[String]) {
     say!(out, "");
-    lines.iter().for_each(|line| out.line(line));
+    for line in lines {
+        out.line(line);
+    }
 }
 
 fn describe_command(out: &mut Printer, command: &mut clap::Command, is_top: bool) {
@@ -88,10 +88,11 @@ fn describe_command(out: &mut Printer, command: &mut clap::Command, is_top: bool
     if !rows.is_empty() {
         section(out, &[vec!["| Argument | Meaning |".into(), "|-|-|".into()], rows].concat());
     }
-    command
-        .get_subcommands_mut()
-        .filter(|inner| !inner.is_hide_set() && inner.get_name() != "help")
-        .for_each(|inner| describe_command(out, inner, false));
+    for inner in
+        command.get_subcommands_mut().filter(|inner| !inner.is_hide_set() && inner.get_name() != "help")
+    {
+        describe_command(out, inner, false);
+    }
 }
 
 fn type_name(shape: &Value) -> String {

@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
+use tailpost_admin::import::check_folder;
 use tailpost_config::text;
-use tailpost_daemon::App;
-use tailpost_daemon::ops::import::check_folder;
-use tailpost_mailbox::{Code, Home, Result};
+use tailpost_node::LocalNode;
+use tailpost_protocol::{Code, Result};
+use tailpost_store::Home;
 
 use crate::print::{Printer, say};
 
 pub async fn run(home: Option<&Path>, folder: &Path, out: &mut Printer) -> Result<()> {
     check_folder(folder, home)?;
-    let imported = App::open(Home::open(home, true)?)?.import(folder).await?;
+    let imported = tailpost_admin::import::import(&LocalNode::open(Home::open(home, true)?)?, folder).await?;
     out.result(&imported, |out, it| {
         let counts = [
             (it.messages, "message"),
@@ -30,7 +31,9 @@ pub async fn run(home: Option<&Path>, folder: &Path, out: &mut Printer) -> Resul
             ("left", &it.left_behind),
             ("skipped", &it.skipped),
         ] {
-            lines.iter().for_each(|line| out.field(label, line));
+            for line in lines {
+                out.field(label, line);
+            }
         }
     });
     match imported.skipped.len() {

@@ -3,40 +3,44 @@
 use std::collections::HashMap;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use tailpost_agents::wakes;
 use tailpost_config::{Time, text};
-use tailpost_daemon::App;
-use tailpost_daemon::ops::inbox::Limit;
-use tailpost_mailbox::inbox::{Filter, Message, State};
-use tailpost_mailbox::record::InboxRow;
-use tailpost_mailbox::{Result, Sender};
+use tailpost_node::LocalNode;
+use tailpost_node::api::inbox::{ById, ListInbox};
+use tailpost_node::api::page::visit_all;
+use tailpost_protocol::work::State;
+use tailpost_protocol::{Result, Sender};
+use tailpost_store::Mailbox;
+use tailpost_store::inbox::Message;
+use tailpost_store::record::InboxRow;
 
+use super::environment::token_for;
+use super::words;
+use crate::args::Token;
 use crate::args::mail::{Ids, Inbox};
-use crate::args::work::{Token, Watch};
+use crate::args::work::Watch;
 use crate::print::{COLUMNS, Printer, local, preview, say};
 
-pub async fn list(app: &App, args: Inbox, out: &mut Printer) -> Result<()> {
-    app.tick_if_able().await;
+pub async fn list(here: &LocalNode, args: Inbox, out: &mut Printer) -> Result<()> {
     let states = match (args.pending, args.unresolved) {
         (true, _) => State::PENDING,
         (_, true) => &[State::Held],
         _ if args.state.is_empty() => State::LISTED,
         _ => &args.state,
     };
-    // Of a queue one wants the head, and of a history the tail.
-    let limit = args.limit.map(if states.iter().all(|state| state.is_pending()) {
-        Limit::Oldest
-    } else {
-        Limit::Newest
-    });
-    super::warn_of_unknown(app, args.agent.as_ref());
-    let filter = Filter { agent: args.agent, states: states.into() };
-    let (mut short_names, now, own_port) = (HashMap::new(), Time::now(), app.config().port.get());
-    app.list_inbox(&filter, limit.unwrap_or(Limit::All), |message| {
+
+    super::warn_of_unknown(here, args.agent.as_ref());
+    let list =
+        ListInbox { agent: args.agent, states: states.into(), limit: args.limit, ..ListInbox::default() };
+    let page_at = async |cursor| here.as_operator().inbox(ListInbox { cursor, ..list.clone() }).await;
+    let (mut short_names, now, own_port) = (HashMap::new(), Time::now(), here.config().port.get());
+    visit_all(page_at, |message| {
         out.row(&message.row(now), |out, row| {
-            let name = short_names.entry(row.from.clone()).or_insert_with(|| app.short_name(&row.from));
-            list_row(out, row, &address(message, name, own_port));
+            let name = short_names.entry(row.from.clone()).or_insert_with(|| here.short_name(&row.from));
+            list_row(out, row, &address(&message, name, own_port));
         })
-    })?;
+    })
+    .await?;
     out.end_rows(if states == State::LISTED {
         "Nothing in the inbox."
     } else {
@@ -68,7 +72,9 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
         "     {}",
         preview(&format!("{kind}{files}{}", row.title.unwrap_or(row.text_preview)), COLUMNS - 5)
     );
-    row.set_aside.iter().for_each(|why| say!(out, "     set aside: {why}"));
+    if let Some(why) = &row.set_aside {
+        say!(out, "     set aside: {why}");
+    }
     if row.files_lapsed {
         say!(out, "     the offer of its files has lapsed");
     }
@@ -77,11 +83,12 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
     match (work.reason, work.outcome) {
         (Some(reason), _) => {
             say!(out, "     held, {reason}, after {attempts}: {}", work.last_error.unwrap_or_default());
-            work.run_id
-                .zip(work.run_status)
-                .iter()
-                .for_each(|(id, status)| say!(out, "     run {id} {status}"));
-            work.artifacts.iter().for_each(|path| say!(out, "     {}", path.display()));
+            if let Some((id, status)) = &work.run_id.zip(work.run_status) {
+                say!(out, "     run {id} {status}");
+            }
+            for path in work.artifacts {
+                say!(out, "     {}", path.display());
+            }
             say!(out, "     next: tailpost why {}", row.id);
         }
         (_, Some(outcome)) => {
@@ -90,24 +97,27 @@ fn list_row(out: &mut Printer, row: &InboxRow<'_>, from: &str) {
                 "     {}",
                 preview(format!("{}: {}", outcome.state, outcome.text).trim_end_matches(": "), COLUMNS - 5)
             );
-            outcome.links.iter().for_each(|link| say!(out, "     {link}"));
+            for link in &outcome.links {
+                say!(out, "     {link}");
+            }
         }
         _ => say!(out, "     {}, {attempts}", row.state),
     }
 }
 
-pub async fn show(app: &App, id: &str, out: &mut Printer) -> Result<()> {
-    app.tick_if_able().await;
-    let message = app.message(id)?;
-    out.result(&message.record(), |out, _| describe(app, out, &message));
+pub async fn show(here: &LocalNode, id: &str, out: &mut Printer) -> Result<()> {
+    let message = here.as_operator().read(id).await?;
+    out.result(&message, |out, message| describe(here, out, message));
     Ok(())
 }
 
-pub fn describe(app: &App, out: &mut Printer, message: &Message) {
+pub fn describe(mailbox: &Mailbox, out: &mut Printer, message: &Message) {
     let (envelope, row) = (&message.envelope, message.row(Time::now()));
     out.field("id", &envelope.id);
-    out.field("from", address(message, &row.from, app.config().port.get()));
-    row.set_aside.iter().for_each(|why| out.field("set aside", why));
+    out.field("from", address(message, &row.from, mailbox.config().port.get()));
+    if let Some(why) = &row.set_aside {
+        out.field("set aside", why);
+    }
     if let Some(peer) = message.sender.peer() {
         out.field("verified", format_args!("{} at {}, {}", peer.owner(), peer.ip, peer.membership));
     }
@@ -118,7 +128,9 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
     }
     out.field("received", local(message.received_at));
     out.field("kind", row.kind);
-    envelope.reply_to.iter().for_each(|id| out.field("reply to", id));
+    if let Some(id) = &envelope.reply_to {
+        out.field("reply to", id);
+    }
     out.field("wake", format_args!("{} ({})", message.wake.effective, message.wake.reason));
     if let Some(wake) = &message.wake_delivery {
         let error = text::because(wake.error.as_ref());
@@ -128,20 +140,32 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
     out.field(
         "state",
         if message.work.is_some() {
-            super::work::summary(&message.clone().into())
+            words::summary(&message.clone().into())
         } else {
             message.state.to_string()
         },
     );
     if let Some(ext) = &envelope.ext {
         let whose = if message.sender.peer().is_some() { " (the forwarder's claim)" } else { "" };
-        ext.origin.iter().for_each(|origin| out.field("origin", format_args!("{origin}{whose}")));
-        ext.title.iter().for_each(|title| out.field("title", title));
-        ext.tags.iter().for_each(|tag| out.field("tag", tag));
-        ext.links.iter().for_each(|link| out.field("link", link));
-        ext.payload.iter().for_each(|payload| out.field("payload", preview(payload.get(), 8 * COLUMNS)));
+        if let Some(origin) = &ext.origin {
+            out.field("origin", format_args!("{origin}{whose}"));
+        }
+        if let Some(title) = &ext.title {
+            out.field("title", title);
+        }
+        for tag in &ext.tags {
+            out.field("tag", tag);
+        }
+        for link in &ext.links {
+            out.field("link", link);
+        }
+        if let Some(payload) = &ext.payload {
+            out.field("payload", preview(payload.get(), 8 * COLUMNS));
+        }
     }
-    message.deadline.into_iter().for_each(|deadline| out.field("deadline", local(deadline)));
+    if let Some(deadline) = message.deadline {
+        out.field("deadline", local(deadline));
+    }
     let whereabouts = match (message.files_fetched, row.files_lapsed) {
         (true, _) => "here",
         (false, true) => "not fetched, and the offer has lapsed",
@@ -153,24 +177,30 @@ pub fn describe(app: &App, out: &mut Printer, message: &Message) {
     out.quote(envelope.text());
     if let Some(outcome) = message.work.as_ref().and_then(|work| work.outcome.as_ref()) {
         out.field("outcome", format_args!("{} at {}", outcome.state, local(outcome.at)));
-        outcome.links.iter().for_each(|link| out.field("link", link));
-        outcome.files.iter().for_each(|path| out.field("file", path.display()));
+        for link in &outcome.links {
+            out.field("link", link);
+        }
+        for path in &outcome.files {
+            out.field("file", path.display());
+        }
         out.quote(&outcome.text);
     }
 }
 
-pub async fn watch(app: &App, args: Watch, out: &mut Printer) -> Result<()> {
+pub async fn watch(here: &LocalNode, args: Watch, out: &mut Printer) -> Result<()> {
     let after = args.after.map(|cursor| cursor.try_into().unwrap_or(i64::MAX));
-    app.watch(args.agent, after, |message| out.event(&message.row(Time::now()))).await
+    here.as_operator().watch(args.agent, after, |message| out.event(&message.row(Time::now()))).await
 }
 
-pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {
-    let message = app.message(id)?;
+pub async fn fetch(here: &LocalNode, id: &str, out: &mut Printer) -> Result<()> {
     // It draws only on a terminal.
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}");
-    let bar = ProgressBar::new(message.envelope.file_bytes())
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let fetched = app.fetch(&message, &|done| bar.set_position(done)).await;
+    let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let progress = |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    };
+    let fetched = here.as_operator().fetch(id, progress).await;
     bar.finish_and_clear();
     for file in fetched? {
         out.row(&file, |out, file| out.line(file.path.display()));
@@ -179,10 +209,10 @@ pub async fn fetch(app: &App, id: &str, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn ack(app: &App, args: Ids, out: &mut Printer) -> Result<()> {
-    let token = |id: &str| super::work::token_for(id, Token { token: args.token.token.clone() });
-    let ids = args.ids.iter().map(|id| (id.clone(), token(id))).collect();
-    out.result(&app.ack(ids).await?, |out, all| {
+pub async fn ack(here: &LocalNode, args: Ids, out: &mut Printer) -> Result<()> {
+    let token = |id: &str| token_for(id, Token { token: args.token.token.clone() });
+    let ids = args.ids.iter().map(|id| ById { id: id.clone(), token: token(id) }).collect();
+    out.result(&here.as_operator().ack(ids).await?, |out, all| {
         for acked in all {
             say!(out, "{}  {}", acked.id, if acked.already { "was already acked" } else { "acked" });
         }
@@ -190,8 +220,8 @@ pub async fn ack(app: &App, args: Ids, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn wake(app: &App, id: &str, out: &mut Printer) -> Result<()> {
-    out.result(&app.wake(id).await?, |out, wake| {
+pub async fn wake(here: &LocalNode, id: &str, out: &mut Printer) -> Result<()> {
+    out.result(&wakes::wake_again(here, id).await?, |out, wake| {
         say!(out, "The {} adapter ran, and succeeded.", wake.adapter)
     });
     Ok(())

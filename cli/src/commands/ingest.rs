@@ -1,17 +1,22 @@
 //! `source`, `route` and `events`.
 
+use tailpost_admin::sources;
 use tailpost_config::routing::Action;
 use tailpost_config::{Source, text};
-use tailpost_daemon::App;
-use tailpost_daemon::ops::ingest::{Refused, SourceRow};
-use tailpost_mailbox::ingest::{Event, EventState, Stored};
-use tailpost_mailbox::{Code, Result};
+use tailpost_ingest::refusals::RefusedDelivery;
+use tailpost_ingest::sources::SourceRow;
+use tailpost_ingest::{dry_run, events};
+use tailpost_node::LocalNode;
+use tailpost_node::api::page::visit_all;
+use tailpost_protocol::event::{Event, EventState};
+use tailpost_protocol::{Code, Result};
+use tailpost_store::ingest::Stored;
 
 use super::config::{plan, user_path};
 use crate::args::ingest::{self, AddSource, Events, EventsAction, Route};
 use crate::print::{COLUMNS, Printer, local, preview, say};
 
-pub async fn source(app: &App, args: ingest::Source, out: &mut Printer) -> Result<()> {
+pub async fn source(here: &LocalNode, args: ingest::Source, out: &mut Printer) -> Result<()> {
     match args {
         ingest::Source::Add(args) => {
             let AddSource {
@@ -46,32 +51,38 @@ pub async fn source(app: &App, args: ingest::Source, out: &mut Printer) -> Resul
                 agent,
                 wake_rate: rate,
             };
-            out.result(&app.add_source(&name, source, consent.into()).await?, plan);
+            out.result(&sources::add_source(here, &name, source, consent.into()).await?, plan);
         }
-        ingest::Source::List => list_sources(&app.sources(), out),
+        ingest::Source::List => list_sources(&tailpost_ingest::sources::sources(here), out),
         ingest::Source::Remove { name, consent } => {
-            out.result(&app.remove_source(&name, consent.into())?, plan)
+            out.result(&sources::remove_source(here, &name, consent.into())?, plan)
         }
     }
     Ok(())
 }
 
 fn list_sources(rows: &[SourceRow], out: &mut Printer) {
-    let refusal = |out: &mut Printer, it: &Refused| {
+    let refusal = |out: &mut Printer, it: &RefusedDelivery| {
         say!(out, "  refused {}, last at {}: {}", text::count(it.count, "time"), local(it.at), it.reason)
     };
     for row in rows {
         out.row(row, |out, it| {
             say!(out, "{:<12} {:<9} {}", it.name, it.source.kind, it.url.as_deref().unwrap_or("(polled)"));
-            it.moved_to.iter().for_each(|chat| say!(out, "  its group has become the supergroup {chat}"));
-            it.refusals.iter().filter(|it| it.source.is_some()).for_each(|it| refusal(out, it));
+            if let Some(chat) = &it.moved_to {
+                say!(out, "  its group has become the supergroup {chat}");
+            }
+            for it in it.refusals.iter().filter(|it| it.source.is_some()) {
+                refusal(out, it);
+            }
         });
     }
     let listened = rows.iter().find(|row| row.url.is_some()).into_iter().flat_map(|row| &row.refusals);
     let strays: Vec<_> = listened.filter(|it| it.source.is_none()).collect();
     if out.is_text() && !strays.is_empty() {
         say!(out, "Calls that named no source:");
-        strays.into_iter().for_each(|it| refusal(out, it));
+        for it in strays {
+            refusal(out, it);
+        }
     }
     out.end_rows("No sources yet; see `tailpost source add --help`.");
 }
@@ -84,9 +95,9 @@ fn effect(action: &Action) -> String {
     }
 }
 
-pub async fn route(app: &App, args: Route, out: &mut Printer) -> Result<()> {
+pub async fn route(here: &LocalNode, args: Route, out: &mut Printer) -> Result<()> {
     let Route::Test { what, source, event } = args else {
-        for rule in &app.config().routes {
+        for rule in &here.config().routes {
             out.row(rule, |out, rule| {
                 say!(out, "{}: {}", rule.id, effect(&rule.action));
                 say!(out, "    {}", rule.expr);
@@ -95,7 +106,7 @@ pub async fn route(app: &App, args: Route, out: &mut Printer) -> Result<()> {
         out.end_rows("The config has no routes.");
         return Ok(());
     };
-    out.result(&app.test_route(&what, source.as_deref(), event.as_deref()).await?, |out, it| {
+    out.result(&dry_run::test_route(here, &what, source.as_deref(), event.as_deref()).await?, |out, it| {
         describe(out, &it.event);
         for tried in &it.routed.trace {
             let verdict =
@@ -115,21 +126,24 @@ pub async fn route(app: &App, args: Route, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn events(app: &App, args: Events, out: &mut Printer) -> Result<()> {
+pub async fn events(here: &LocalNode, args: Events, out: &mut Printer) -> Result<()> {
     match args.action {
         None => {
-            app.list_events(args.state, args.limit, |stored| out.row(&stored, list_row))?;
+            let page_at = async |cursor| events::events(here, args.state, args.limit, cursor);
+            visit_all(page_at, |stored| out.row(&stored, list_row)).await?;
             out.end_rows("No such events.");
         }
-        Some(EventsAction::Show { id }) => out.result(&app.event(&id)?, |out, it| {
+        Some(EventsAction::Show { id }) => out.result(&events::event(here, &id)?, |out, it| {
             out.field("id", format_args!("{}, received {}", it.stored.id, local(it.stored.received_at)));
             describe(out, &it.stored.event);
             out.field("result", fate(&it.stored));
-            it.stored.routing.messages.iter().for_each(|id| out.field("message", id));
+            for id in &it.stored.routing.messages {
+                out.field("message", id);
+            }
             out.quote(&it.stored.event.text);
         }),
         Some(EventsAction::Replay { id, again }) => {
-            let stored = app.replay(&id, again).await?;
+            let stored = events::replay(here, &id, again).await?;
             out.result(&stored, list_row);
             if stored.state == EventState::Failed {
                 return Err(Code::WrongState.because("the event could not be routed"));
@@ -178,8 +192,7 @@ fn describe(out: &mut Printer, event: &Event) {
         ("url", url),
         ("tags", &tags),
     ];
-    fields
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .for_each(|(label, value)| out.field(label, value));
+    for (label, value) in fields.into_iter().filter(|(_, value)| !value.is_empty()) {
+        out.field(label, value);
+    }
 }

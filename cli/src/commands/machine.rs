@@ -1,9 +1,10 @@
 //! `serve`, `whoami` and `peers`.
 
 use tailpost_config::text;
-use tailpost_daemon::App;
-use tailpost_daemon::ops::peers::{Machine, Peer};
-use tailpost_mailbox::{Home, Result};
+use tailpost_node::LocalNode;
+use tailpost_node::api::peers::{Machine, Peer};
+use tailpost_protocol::Result;
+use tailpost_store::Home;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder};
 
 use crate::print::{Printer, say};
@@ -32,7 +33,9 @@ pub async fn serve(home: Home, out: &mut Printer) -> Result<()> {
     }
     #[cfg(unix)]
     crate::signals::end_when_told()?;
-    tailpost_daemon::serve::run(home).await
+    let stop = crate::signals::interruption()?;
+    crate::signals::raise_file_limit();
+    tailpost_daemon::serve(home, stop).await
 }
 
 async fn report_lost_lines(lost: ErrorCounter) {
@@ -50,8 +53,8 @@ pub fn owner(machine: &Machine) -> String {
     tailpost_config::owner_terms(&machine.user, &machine.tags).join(" ")
 }
 
-pub async fn whoami(app: &App, out: &mut Printer) -> Result<()> {
-    out.result(&app.whoami().await?, |out, me| {
+pub async fn whoami(here: &LocalNode, out: &mut Printer) -> Result<()> {
+    out.result(&here.as_operator().whoami().await?, |out, me| {
         out.field("node", &me.machine.node);
         out.field("stable", &me.machine.stable_name);
         out.field("owner", owner(&me.machine));
@@ -61,15 +64,17 @@ pub async fn whoami(app: &App, out: &mut Printer) -> Result<()> {
             format_args!("{}{}", me.tailnet, if me.userspace { ", in userspace mode" } else { "" }),
         );
         out.field("port", me.port);
-        me.self_agent.iter().for_each(|agent| out.field("agent", agent));
+        if let Some(agent) = &me.self_agent {
+            out.field("agent", agent);
+        }
         out.field("home", me.home.display());
         out.field("daemon", if me.daemon { "running" } else { "not running" });
     });
     Ok(())
 }
 
-pub async fn peers(app: &App, out: &mut Printer) -> Result<()> {
-    for peer in app.peers().await? {
+pub async fn peers(here: &LocalNode, out: &mut Printer) -> Result<()> {
+    for peer in here.as_operator().peers().await? {
         out.row(&peer, peer_row);
     }
     out.end_rows("No other machine is on this tailnet, unless its policy hides some.");

@@ -1,27 +1,27 @@
 //! `outbox` and its actions.
 
 use tailpost_config::text;
-use tailpost_daemon::App;
-use tailpost_daemon::ops::outbox::{Flushed, OutboxRow};
-use tailpost_mailbox::outbox::Delivery;
-use tailpost_mailbox::{Code, Result};
+use tailpost_node::LocalNode;
+use tailpost_node::api::outbox::{ListOutbox, OutboxRow};
+use tailpost_node::api::page::visit_all;
+use tailpost_protocol::outbox::Delivery;
+use tailpost_protocol::{Code, Result};
 
-use super::send::describe;
+use super::words::{self, flushed};
 use crate::args::mail::{Outbox, OutboxAction};
 use crate::print::{COLUMNS, Printer, preview, say};
 
-pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
+pub async fn run(here: &LocalNode, args: Outbox, out: &mut Printer) -> Result<()> {
     match args.action {
         None => {
-            app.list_outbox(args.state, args.limit, |row| out.row(&row, list_row))?;
+            let (state, limit) = (args.state, args.limit);
+            let page_at = async |cursor| here.as_operator().outbox(ListOutbox { state, limit, cursor }).await;
+            visit_all(page_at, |row| out.row(&row, list_row)).await?;
             out.end_rows("Nothing in the outbox.");
         }
         Some(OutboxAction::Retry { message, to }) => {
-            let row = match to {
-                Some(host) => app.retry_to(&message.id, &host).await?,
-                None => app.retry(&message.id).await?,
-            };
-            out.result(&row, |out, row| describe(out, row, false));
+            let row = here.as_operator().retry(&message.id, to.as_ref()).await?;
+            out.result(&row, |out, row| words::delivery(out, row, false));
             if row.state == Delivery::Refused {
                 return Err(Code::Refused.because(format!(
                     "{} refused it again: {}",
@@ -30,11 +30,12 @@ pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
                 )));
             }
         }
-        Some(OutboxAction::Cancel(message)) => {
-            out.result(&app.cancel(&message.id).await?, |out, row| describe(out, row, true))
-        }
+        Some(OutboxAction::Cancel(message)) => out
+            .result(&here.as_operator().cancel(&message.id).await?, |out, row| {
+                words::delivery(out, row, true)
+            }),
         Some(OutboxAction::Flush) => {
-            for line in app.flush().await? {
+            for line in here.as_operator().flush().await? {
                 out.row(&line, flushed);
             }
             out.end_rows("Nothing is queued.");
@@ -46,7 +47,9 @@ pub async fn run(app: &App, args: Outbox, out: &mut Printer) -> Result<()> {
 fn list_row(out: &mut Printer, row: &OutboxRow) {
     say!(out, "{}  {:<9}  {}", row.id, row.state, row.to);
     say!(out, "    {}", preview(&row.text_preview, COLUMNS - 4));
-    row.stranded().iter().for_each(|stranded| say!(out, "    {stranded}"));
+    if let Some(stranded) = &row.stranded() {
+        say!(out, "    {stranded}");
+    }
     if row.files_lapsed {
         say!(out, "    the offer of its files has lapsed, with no sign that they were fetched");
     }
@@ -56,12 +59,5 @@ fn list_row(out: &mut Printer, row: &OutboxRow) {
         Some(error) => say!(out, "    {}{doubt}: {error}", text::count(row.attempts, "attempt")),
         None if row.maybe_delivered => say!(out, "    it may have arrived"),
         None => {}
-    }
-}
-
-pub fn flushed(out: &mut Printer, line: &Flushed) {
-    match &line.error {
-        Some(error) => say!(out, "{}: {} still queued: {error}", line.to, line.queued),
-        None => say!(out, "{}: {} left the queue", line.to, text::count(line.settled, "message")),
     }
 }

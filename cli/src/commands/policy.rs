@@ -1,18 +1,18 @@
 //! `policy show`, `set` and `explain`.
 
+use tailpost_admin::explain::{self, Explanation};
+use tailpost_admin::policy::{Policy, PolicyChange};
 use tailpost_config::{QuietHours, Rule, Time, WakeLevel, text};
-use tailpost_daemon::App;
-use tailpost_daemon::ops::explain::Explanation;
-use tailpost_daemon::ops::policy::{Policy, PolicyChange};
-use tailpost_mailbox::Result;
+use tailpost_node::LocalNode;
+use tailpost_protocol::Result;
 
 use super::config::{agent_row, plan, warnings};
 use crate::args::policy::{self, moment};
 use crate::print::{Printer, local, say};
 
-pub async fn run(app: &App, args: policy::Policy, out: &mut Printer) -> Result<()> {
+pub async fn run(here: &LocalNode, args: policy::Policy, out: &mut Printer) -> Result<()> {
     match args {
-        policy::Policy::Show => out.result(&app.policy().await?, show),
+        policy::Policy::Show => out.result(&tailpost_admin::policy::policy(here).await?, show),
         policy::Policy::Set(policy::PolicySet {
             mode,
             allow,
@@ -23,28 +23,36 @@ pub async fn run(app: &App, args: policy::Policy, out: &mut Printer) -> Result<(
             consent,
         }) => {
             let change = PolicyChange { mode, allow, deny, remove, this_tailnet, force };
-            out.result(&app.set_policy(change, consent.into()).await?, plan);
+            out.result(&tailpost_admin::policy::set_policy(here, change, consent.into()).await?, plan);
         }
         policy::Policy::Explain(args) => {
             let zone =
-                app.config().quiet_hours.as_ref().map_or_else(jiff::tz::TimeZone::system, QuietHours::zone);
+                here.config().quiet_hours.as_ref().map_or_else(jiff::tz::TimeZone::system, QuietHours::zone);
             let at = args.at.map_or(Ok(Time::now()), |text| moment(&text, &zone, Time::now()))?;
-            out.result(&app.explain(&args.peer, args.agent, at).await?, explain);
+            out.result(&explain::explain(here, &args.peer, args.agent, at).await?, explain);
         }
     }
     Ok(())
 }
 
 fn show(out: &mut Printer, policy: &Policy) {
-    policy.tailnet.iter().for_each(|tailnet| out.field("tailnet", tailnet));
+    if let Some(tailnet) = &policy.tailnet {
+        out.field("tailnet", tailnet);
+    }
     out.field("mode", policy.access_policy);
-    policy.deny.iter().for_each(|rule| out.field("deny", rule));
-    policy.allow.iter().for_each(|rule| out.field("allow", rule));
+    for rule in &policy.deny {
+        out.field("deny", rule);
+    }
+    for rule in &policy.allow {
+        out.field("allow", rule);
+    }
     for (rule, max) in &policy.wake_policy.peers {
         out.field("wake", format_args!("{max:<5}  {rule}"));
     }
     out.field("wake", format_args!("{:<5}  (anyone else)", policy.wake_policy.default_max));
-    policy.quiet_hours.iter().for_each(|quiet| out.field("quiet", quiet));
+    if let Some(quiet) = &policy.quiet_hours {
+        out.field("quiet", quiet);
+    }
     out.field(
         "rate",
         format_args!("{} an hour for each sender and agent", text::count(policy.wake_rate, "wake")),
@@ -54,7 +62,9 @@ fn show(out: &mut Printer, policy: &Policy) {
     }
     if !policy.agents.is_empty() {
         say!(out, "");
-        policy.agents.iter().for_each(|agent| agent_row(out, agent));
+        for agent in &policy.agents {
+            agent_row(out, agent);
+        }
     }
     warnings(out, &policy.warnings);
     if !policy.refusals.is_empty() || !policy.unidentified.is_empty() {
@@ -93,10 +103,9 @@ fn explain(out: &mut Printer, it: &Explanation) {
     }
     let verdict = if it.access.admitted { "admitted" } else { "refused" };
     out.field("access", format_args!("{verdict}: {}", it.access.reason));
-    it.access
-        .would_admit
-        .iter()
-        .for_each(|rule| out.field("", format_args!("the rule \"{rule}\" would admit it")));
+    if let Some(rule) = &it.access.would_admit {
+        out.field("", format_args!("the rule \"{rule}\" would admit it"));
+    }
     let Some(wake) = &it.wake else { return };
     let whom = it.agent.as_ref().map_or_default(|agent| format!(" for @{agent}"));
     out.field("wake", format_args!("{}{whom}, if it asks for now at {}", wake.effective, local(it.at)));

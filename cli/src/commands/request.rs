@@ -1,79 +1,67 @@
 //! `request` and its actions.
 
 use tailpost_config::text;
-use tailpost_daemon::App;
-use tailpost_daemon::ops::requests::{Response, Status, shortfall};
-use tailpost_mailbox::envelope::Transport;
-use tailpost_mailbox::request::{Direction, RequestState, Responded, View};
-use tailpost_mailbox::{Code, Result};
+use tailpost_node::LocalNode;
+use tailpost_node::api::outcome::Respond;
+use tailpost_node::api::page::visit_all;
+use tailpost_node::api::requests::{AboutRequest, ListRequests, RequestStatus, shortfall};
+use tailpost_protocol::Result;
+use tailpost_protocol::envelope::RequestState;
+use tailpost_protocol::request::Direction;
+use tailpost_store::request::View;
 
-use super::send::{self, read_content, waking};
+use super::environment::{self, token_for};
+use super::input::read_content;
+use super::send;
+use super::words::{self, responded, waking};
 use crate::args::request::Request;
 use crate::print::{Printer, local, note, say};
 
-pub async fn run(app: &App, args: Request, out: &mut Printer) -> Result<()> {
+pub async fn run(here: &LocalNode, args: Request, out: &mut Printer) -> Result<()> {
+    let api = environment::api(here);
     match args {
-        Request::Send(mut args) => {
-            if args.message.kind.replace("request".into()).is_some_and(|kind| kind != "request") {
-                return Err(Code::Usage.because("a request's kind is always request"));
-            }
-            return send::send(app, *args, out).await;
-        }
+        Request::Send(args) => return send::send(here, *args, true, out).await,
         Request::Respond(args) => {
-            let (text, files) = (read_content(app, &args.text)?, args.files);
-            let response = Response {
-                files: files.files,
-                ttl_hours: files.ttl_hours,
-                ..Response::new(args.state, text)
+            let respond = Respond {
+                token: token_for(&args.request.id, args.token),
+                id: args.request.id,
+                text: read_content(here, &args.text)?,
+                state: args.state,
+                files: args.files.files,
+                ttl_hours: args.files.ttl_hours,
             };
-            return responded(
-                app,
-                &app.respond(
-                    &args.request.id,
-                    super::work::token_for(&args.request.id, args.token),
-                    response,
-                )
-                .await?,
-                out,
-            );
+            return responded(here, &api.respond(respond).await?, out);
         }
         Request::Status(args) => {
-            out.result(&app.request_status(&args.request.id, args.direction, args.refresh).await?, status)
+            let about = AboutRequest {
+                id: args.request.id,
+                direction: args.direction,
+                refresh: args.refresh,
+                wait_seconds: None,
+            };
+            out.result(&api.request_status(about).await?, status);
         }
         Request::Wait { request, timeout } => {
-            let view = app.await_request(&request.id, timeout.map(|limit| limit.0), |_| false).await?;
+            let view = api.await_request(&request.id, timeout).await?;
             out.result(&view, result);
             return shortfall(&view).map_or(Ok(()), Err);
         }
         Request::List { limit } => {
-            app.list_requests(limit, |view| out.row(&view, list_row)).await?;
+            let page_at = async |cursor| api.requests(ListRequests { limit, cursor }).await;
+            visit_all(page_at, |view| out.row(&view, list_row)).await?;
             out.end_rows("No requests.");
         }
-        Request::Resume(request) => return send::report(&[app.resume(&request.id).await?], false, out),
-        Request::Maintain => out.result(&app.maintain().await?, |out, done| {
-            done.phases.flush.iter().for_each(|line| super::outbox::flushed(out, line));
-            say!(
-                out,
-                "{}",
-                if done.complete { "Everything is up to date." } else { "Some peers could not be reached." }
-            );
+        Request::Resume(request) => return send::report(api.resume(&request.id).await, false, out),
+        Request::Maintain => out.result(&api.maintain().await?, |out, done| {
+            for line in &done.phases.flush {
+                words::flushed(out, line);
+            }
+            out.line(if done.complete {
+                "Everything is up to date."
+            } else {
+                "Some peers could not be reached."
+            });
         }),
-    }
-    Ok(())
-}
-
-pub fn responded(app: &App, responded: &Responded, out: &mut Printer) -> Result<()> {
-    out.result(responded, |out, it| {
-        let route = match (it.replayed, it.transport) {
-            (true, _) => "the same result was already stored",
-            (false, Transport::Pull) => "stored for the asker to collect",
-            (false, Transport::Push) if it.queued => "stored, and on its way",
-            (false, Transport::Push) => "delivered",
-        };
-        say!(out, "{}  {}{}: {route}", it.id, it.state, if it.late { " (late)" } else { "" });
-    });
-    if responded.transport == Transport::Pull && !app.home.daemon_runs()? {
-        note("No daemon runs here, so it can be collected only once `tailpost serve` does.");
     }
     Ok(())
 }
@@ -83,7 +71,9 @@ pub fn result(out: &mut Printer, view: &View) {
     let Some(answer) = view.answer().filter(|_| view.outcome_known) else { return };
     out.verbatim(answer.text());
     out.flush();
-    answer.ext.iter().flat_map(|ext| &ext.links).for_each(|link| note(format_args!("link: {link}")));
+    for link in answer.ext.iter().flat_map(|ext| &ext.links) {
+        note(format_args!("link: {link}"));
+    }
     if answer.file_count() > 0 {
         note(format_args!(
             "It has {}: `tailpost fetch {}`",
@@ -105,7 +95,7 @@ fn list_row(out: &mut Printer, view: &View) {
     say!(out, "{}  {state:<9}  {}{refused}", view.id, other_end(view));
 }
 
-fn status(out: &mut Printer, status: &Status) {
+fn status(out: &mut Printer, status: &RequestStatus) {
     let view = &status.view;
     out.field("request", format_args!("{}, {} by {}", view.id, other_end(view), view.transport));
     let meaning = match view.state {
@@ -139,11 +129,17 @@ fn status(out: &mut Printer, status: &Status) {
     } else if let Some(ahead) = view.peer_clock_ahead_seconds {
         out.field("clock", format_args!("this machine's clock is about {ahead} s behind the peer's"));
     }
-    status.refresh_error.iter().for_each(|error| out.field("refresh", format_args!("failed: {error}")));
+    if let Some(error) = &status.refresh_error {
+        out.field("refresh", format_args!("failed: {error}"));
+    }
     if let Some(answer) = view.answer() {
         out.field("response", format_args!("{}, at {}", answer.id, local(answer.ts)));
-        answer.attachments().iter().for_each(|file| out.field("file", &file.name));
-        answer.ext.iter().flat_map(|ext| &ext.links).for_each(|link| out.field("link", link));
+        for file in &answer.attachments() {
+            out.field("file", &file.name);
+        }
+        for link in answer.ext.iter().flat_map(|ext| &ext.links) {
+            out.field("link", link);
+        }
         out.quote(answer.text());
     }
 }

@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use indicatif::HumanBytes;
+use tailpost_admin::doctor::{self, Finding, Severity};
+use tailpost_admin::service;
+use tailpost_admin::status::{self, Status};
 use tailpost_config::{Config, Dest, text};
-use tailpost_daemon::App;
-use tailpost_daemon::ops::doctor::{Finding, Severity};
-use tailpost_daemon::ops::status::Status;
-use tailpost_mailbox::store::copy::Salvaged;
-use tailpost_mailbox::{Cause, Code, Home, Result};
+use tailpost_node::{LocalNode, prune};
+use tailpost_protocol::{Cause, Code, Result};
+use tailpost_store::db::Salvaged;
+use tailpost_store::{Home, Mailbox};
 
 use super::config::{plan, user_path};
 use crate::args::machine::{Init, Prune, Service, ServiceAction};
@@ -16,44 +18,56 @@ use crate::print::{Printer, say};
 
 pub async fn init(home: Home, args: Init, out: &mut Printer) -> Result<()> {
     let socket = args.tailscale_socket.as_deref().map(user_path).transpose()?;
-    out.result(&App::open_for_repair(home)?.init(socket, args.consent.into()).await?, |out, it| {
-        match &it.node {
-            Some(node) => say!(out, "This machine is {} ({}).", node.node, super::machine::owner(node)),
-            None => out.prose(format!(
-                "Only local mail will work for now: {}.",
-                it.tailscale_error.as_deref().unwrap_or_default()
-            )),
-        }
-        let verb = match (it.applied, it.needs_replace) {
-            (true, _) => "Wrote",
-            (false, true) => "A config exists. With --replace, this would overwrite",
-            (false, false) => "Would write",
-        };
-        say!(out, "{} {}:", verb, it.path.display());
-        it.config.lines().for_each(|line| say!(out, "  {line}"));
-        say!(out, "If your tailnet's policy does not allow everything, add this to its grants:");
-        say!(out, "  {}", it.grant);
-        say!(out, "Next:");
-        let first =
-            (!it.applied).then_some(if it.needs_replace { "init --replace --apply" } else { "init --apply" });
-        let rest = [
-            "service install --apply",
-            "wake-config --agent NAME --exec PROGRAM --peer-max PEER=now --apply",
-            "doctor PEER",
-        ];
-        first.into_iter().chain(rest).for_each(|step| say!(out, "  tailpost {step}"));
-    });
+    out.result(
+        &tailpost_admin::init::init(&Mailbox::open_for_repair(home)?, socket, args.consent.into()).await?,
+        |out, it| {
+            match &it.node {
+                Some(node) => say!(out, "This machine is {} ({}).", node.node, super::machine::owner(node)),
+                None => out.prose(format!(
+                    "Only local mail will work for now: {}.",
+                    it.tailscale_error.as_deref().unwrap_or_default()
+                )),
+            }
+            let verb = match (it.applied, it.needs_replace) {
+                (true, _) => "Wrote",
+                (false, true) => "A config exists. With --replace, this would overwrite",
+                (false, false) => "Would write",
+            };
+            say!(out, "{} {}:", verb, it.path.display());
+            for line in it.config.lines() {
+                say!(out, "  {line}");
+            }
+            say!(out, "If your tailnet's policy does not allow everything, add this to its grants:");
+            say!(out, "  {}", it.grant);
+            say!(out, "Next:");
+            let first = (!it.applied).then_some(if it.needs_replace {
+                "init --replace --apply"
+            } else {
+                "init --apply"
+            });
+            let rest = [
+                "service install --apply",
+                "wake-config --agent NAME --exec PROGRAM --peer-max PEER=now --apply",
+                "doctor PEER",
+            ];
+            for step in first.into_iter().chain(rest) {
+                say!(out, "  tailpost {step}");
+            }
+        },
+    );
     Ok(())
 }
 
-pub fn service(app: &App, args: &Service, out: &mut Printer) -> Result<()> {
+pub fn service(here: &LocalNode, args: &Service, out: &mut Printer) -> Result<()> {
     let manager = args.manager;
     match args.action {
-        ServiceAction::Install(consent) => out.result(&app.install_service(manager, consent.into())?, plan),
-        ServiceAction::Uninstall(consent) => {
-            out.result(&app.uninstall_service(manager, consent.into())?, plan)
+        ServiceAction::Install(consent) => {
+            out.result(&service::install_service(here, manager, consent.into())?, plan)
         }
-        ServiceAction::Status => out.result(&app.service_status(manager)?, |out, it| {
+        ServiceAction::Uninstall(consent) => {
+            out.result(&service::uninstall_service(here, manager, consent.into())?, plan)
+        }
+        ServiceAction::Status => out.result(&service::service_status(here, manager)?, |out, it| {
             out.field("installed", if it.installed { it.path.display().to_string() } else { "no".into() });
             out.field(&it.manager.to_string(), if it.active { "active" } else { "not active" });
             out.field(
@@ -65,8 +79,8 @@ pub fn service(app: &App, args: &Service, out: &mut Printer) -> Result<()> {
     Ok(())
 }
 
-pub async fn status(app: &App, out: &mut Printer) -> Result<()> {
-    out.result(&app.status().await?, |out, status| describe(out, status, &app.config()));
+pub async fn status(here: &LocalNode, out: &mut Printer) -> Result<()> {
+    out.result(&status::status(here).await?, |out, status| describe(out, status, &here.config()));
     Ok(())
 }
 
@@ -78,18 +92,25 @@ fn describe(out: &mut Printer, status: &Status, config: &Config) {
         None => out.field("daemon", "not running; start it with `tailpost service install --apply`"),
         Some(daemon) => {
             out.field("daemon", format_args!("running, version {}, pid {}", daemon.version, daemon.pid));
-            daemon.listening.iter().for_each(|address| out.field("listening", address));
+            for address in &daemon.listening {
+                out.field("listening", address);
+            }
             let own =
                 daemon.problems.iter().filter(|(part, _)| !["tailscale", "config"].contains(&part.as_str()));
-            own.for_each(|(part, problem)| out.field("degraded", format_args!("{part}: {problem}")));
+            for (part, problem) in own {
+                out.field("degraded", format_args!("{part}: {problem}"));
+            }
         }
     }
-    status.tailnet.iter().for_each(|me| out.field("tailnet", me.node.name()));
-    status.tailnet_error.iter().for_each(|error| out.field("tailnet", error));
-    status
-        .config_error
-        .iter()
-        .for_each(|error| out.field("config", format_args!("the last good config is in force: {error}")));
+    if let Some(me) = &status.tailnet {
+        out.field("tailnet", me.node.name());
+    }
+    if let Some(error) = &status.tailnet_error {
+        out.field("tailnet", error);
+    }
+    if let Some(error) = &status.config_error {
+        out.field("config", format_args!("the last good config is in force: {error}"));
+    }
     if let Some(restore) = &status.restore {
         out.field("restored", format_args!("{restore}; see `tailpost resolve --restored`"));
     }
@@ -119,7 +140,9 @@ fn describe(out: &mut Printer, status: &Status, config: &Config) {
     }
     for line in &status.outbox {
         out.field("outbox", format_args!("{}: {} queued", line.to, line.queued));
-        line.error.iter().for_each(|error| out.field("", error));
+        if let Some(error) = &line.error {
+            out.field("", error);
+        }
     }
     for (label, is_empty) in [("pending", status.pending.is_empty()), ("outbox", status.outbox.is_empty())] {
         is_empty.then(|| out.field(label, "nothing"));
@@ -145,8 +168,8 @@ fn describe(out: &mut Printer, status: &Status, config: &Config) {
 }
 
 pub async fn doctor(home: Result<Home>, peer: Option<&Dest>, out: &mut Printer) -> Result<()> {
-    let findings = match home.and_then(App::open_for_repair) {
-        Ok(app) => app.doctor(peer).await?,
+    let findings = match home.and_then(LocalNode::open_for_repair) {
+        Ok(here) => doctor::doctor(&here, peer).await?,
         Err(error) if error.code == Code::HomeMissing => return Err(error),
         Err(error) if error.cause == Some(Cause::Busy) => vec![Finding::of("store_locked", &error, "")],
         Err(error) if error.code == Code::Storage => vec![Finding::damaged_store(&error)],
@@ -172,8 +195,8 @@ pub async fn doctor(home: Result<Home>, peer: Option<&Dest>, out: &mut Printer) 
     }
 }
 
-pub async fn prune(app: &App, args: &Prune, out: &mut Printer) -> Result<()> {
-    out.result(&app.prune(args.older_than.0, args.consent.apply).await?, |out, it| {
+pub async fn prune(here: &LocalNode, args: &Prune, out: &mut Printer) -> Result<()> {
+    out.result(&prune::prune(here, args.older_than.0, args.consent.apply).await?, |out, it| {
         let what = format!("{} received, {} sent, {}", it.received, it.sent, text::count(it.events, "event"));
         say!(
             out,
@@ -187,9 +210,9 @@ pub async fn prune(app: &App, args: &Prune, out: &mut Printer) -> Result<()> {
 }
 
 pub async fn backup(home: Home, file: &Path, salvage: bool, out: &mut Printer) -> Result<()> {
-    let interrupted = tailpost_daemon::serve::interruption()?;
+    let interrupted = crate::signals::interruption()?;
     let backup = tokio::select! {
-        backup = tailpost_daemon::ops::backup::backup(home, file, salvage) => backup?,
+        backup = tailpost_admin::backup::backup(home, file, salvage) => backup?,
         () = interrupted => return Err(Code::Timeout.because("the backup was interrupted, and nothing was written")),
     };
     out.result(&backup, |out, it| {

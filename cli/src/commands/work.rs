@@ -1,63 +1,43 @@
 //! The work queue's commands.
 
-use std::time::Duration;
+use tailpost_admin::restore;
+use tailpost_agents::worker::{self, WorkerNews, WorkerOptions};
+use tailpost_node::LocalNode;
+use tailpost_node::api::inbox::ById;
+use tailpost_node::api::outcome::{Finish, FinishWork, Resolution, Standing};
+use tailpost_node::api::work::{ClaimWork, HandOff};
+use tailpost_protocol::{Code, Result, bug};
+use tailpost_store::Mailbox;
 
-use tailpost_config::Time;
-use tailpost_daemon::App;
-use tailpost_daemon::ops::requests::Response;
-use tailpost_daemon::ops::work::{By, Claimed, Standing};
-use tailpost_daemon::worker::{Report, Shift};
-use tailpost_mailbox::inbox::State;
-use tailpost_mailbox::request::RequestState;
-use tailpost_mailbox::work::{Act, Claimant, Handoff};
-use tailpost_mailbox::{Code, Result};
-
-use super::input::read_json;
-use super::send::read_content;
-use crate::args::work::{self, Held, Token};
+use super::environment::{own_claim, token_for};
+use super::input::{read_content, read_json};
+use super::words::summary;
+use crate::args::work::{self, Held};
 use crate::print::{Printer, local, note, say};
 
-pub async fn claim(app: &App, args: work::Claim, out: &mut Printer) -> Result<()> {
-    let config = app.config();
-    let own =
-        config.self_agent.clone().or_else(|| config.default_agent.clone()).filter(|_| args.id.is_none());
-    let claimant = Claimant {
-        agent: args.agent.or(own),
-        lease: args.lease,
-        resource_key: args.resource_key,
-        wake_only: false,
-        run: None,
-    };
-    let wait = args.wait.then(|| args.timeout.map_or(Duration::MAX, |limit| limit.0));
-    let claim = app.claim(args.id.as_deref(), &claimant, wait).await?;
-    out.result(&Claimed::from(&claim), |out, claimed| {
-        out.field("token", claimed.token);
-        claimed.lease_until.iter().for_each(|until| {
-            out.field("lease", format_args!("until {}, attempt {}", local(*until), claimed.attempt))
-        });
-        super::inbox::describe(app, out, &claim.message);
+pub async fn claim(here: &LocalNode, args: work::Claim, out: &mut Printer) -> Result<()> {
+    let work::Claim { id, agent, lease, resource_key, wait, timeout } = args;
+    let claim = ClaimWork { id, agent, lease: Some(lease), resource_key, wait, timeout };
+    out.result(&here.as_operator().claim(claim).await?, |out, claimed| {
+        out.field("token", &claimed.token);
+        if let Some(until) = &claimed.lease_until {
+            out.field("lease", format_args!("until {}, attempt {}", local(*until), claimed.attempt));
+        }
+        super::inbox::describe(here, out, &claimed.record);
     });
     Ok(())
 }
 
-/// The claim in a worker's environment.
-fn own_claim() -> Option<(String, String)> {
-    std::env::var("TAILPOST_CLAIM_ID").ok().zip(std::env::var("TAILPOST_CLAIM_TOKEN").ok())
-}
-
-/// The token that was given, or the worker's if `id` is the worker's message.
-pub fn token_for(id: &str, given: Token) -> Option<String> {
-    given.token.or_else(|| {
-        own_claim().filter(|(own, _)| !id.is_empty() && own.starts_with(id)).map(|(_, token)| token)
-    })
-}
-
 /// Sorts out `[ID] [TEXT]`: inside a worker's command, a lone argument that is not the id is the text.
-fn held(app: &App, claim: Held, text: Option<String>) -> Result<(String, Option<String>, Option<String>)> {
+fn held(
+    mailbox: &Mailbox,
+    claim: Held,
+    text: Option<String>,
+) -> Result<(String, Option<String>, Option<String>)> {
     let is_id = |word: &str| {
         text.is_some()
             || claim.token.token.is_some()
-            || app.message(word).is_ok_and(|m| m.id().as_str() == word)
+            || mailbox.read(|db| db.find_message(word)).is_ok_and(|m| m.id().as_str() == word)
     };
     match (claim.id.clone(), own_claim()) {
         (Some(word), Some((id, token))) if !is_id(&word) => Ok((id, Some(token), Some(word))),
@@ -68,80 +48,90 @@ fn held(app: &App, claim: Held, text: Option<String>) -> Result<(String, Option<
     }
 }
 
-fn required(token: Option<String>) -> Result<String> {
-    token.ok_or_else(|| Code::Usage.because("this needs the claim's --token"))
+fn required(token: Option<String>) -> Result<Option<String>> {
+    token.map(Some).ok_or_else(|| Code::Usage.because("this needs the claim's --token"))
 }
 
-pub async fn act(app: &App, claim: Held, act: Act, out: &mut Printer) -> Result<()> {
-    let (id, token, None) = held(app, claim, None)? else {
+/// For the commands that take no text, and need a token.
+fn claimed(mailbox: &Mailbox, claim: Held) -> Result<ById> {
+    let (id, token, None) = held(mailbox, claim, None)? else {
         return Err(Code::Usage.because("that is not the id of a message here"));
     };
-    out.result(&app.act(&id, &required(token)?, act).await?, standing);
+    Ok(ById { id, token: required(token)? })
+}
+
+pub async fn heartbeat(here: &LocalNode, args: work::Heartbeat, out: &mut Printer) -> Result<()> {
+    out.result(&here.as_operator().heartbeat(claimed(here, args.claim)?, args.lease).await?, standing);
     Ok(())
 }
 
-pub async fn complete(app: &App, args: work::Complete, out: &mut Printer) -> Result<()> {
-    let (id, token, text) = held(app, args.claim, args.text)?;
-    let response =
-        Response::with_text(RequestState::Completed, text.map(|text| read_content(app, &text)).transpose()?);
-    let response =
-        Response { links: args.links, files: args.files.files, ttl_hours: args.files.ttl_hours, ..response };
-    out.result(&app.finish_work(&id, By::Token(token), response).await?, standing);
+pub async fn release(here: &LocalNode, claim: Held, out: &mut Printer) -> Result<()> {
+    let ById { id, token } = claimed(here, claim)?;
+    let release = FinishWork { id, outcome: Finish::Release, token, ..FinishWork::default() };
+    out.result(&here.as_operator().finish(release).await?, standing);
     Ok(())
 }
 
-pub async fn fail(app: &App, args: work::Fail, out: &mut Printer) -> Result<()> {
-    let (id, token, text) = held(app, args.claim, args.text)?;
+pub async fn complete(here: &LocalNode, args: work::Complete, out: &mut Printer) -> Result<()> {
+    let (id, token, text) = held(here, args.claim, args.text)?;
+    let finish = FinishWork {
+        id,
+        outcome: Finish::Completed,
+        text: text.map(|text| read_content(here, &text)).transpose()?,
+        links: args.links,
+        files: args.files.files,
+        ttl_hours: args.files.ttl_hours,
+        token,
+    };
+    out.result(&here.as_operator().finish(finish).await?, standing);
+    Ok(())
+}
+
+pub async fn fail(here: &LocalNode, args: work::Fail, out: &mut Printer) -> Result<()> {
+    let (id, token, text) = held(here, args.claim, args.text)?;
     let text = read_content(
-        app,
+        here,
         &text.ok_or_else(|| Code::Usage.because("say what went wrong: tailpost fail ID TEXT"))?,
     )?;
-    let failed = if args.retry {
-        app.act(&id, &required(token)?, Act::Retry(text)).await?
-    } else {
-        app.finish_work(&id, By::Token(token), Response::new(RequestState::Failed, text)).await?
-    };
-    out.result(&failed, standing);
+    let (outcome, token) =
+        if args.retry { (Finish::Retry, required(token)?) } else { (Finish::Failed, token) };
+    let finish = FinishWork { id, outcome, text: Some(text), token, ..FinishWork::default() };
+    out.result(&here.as_operator().finish(finish).await?, standing);
     Ok(())
 }
 
-pub async fn handoff(app: &App, args: work::Handoff, out: &mut Printer) -> Result<()> {
+pub async fn handoff(here: &LocalNode, args: work::Handoff, out: &mut Printer) -> Result<()> {
     let work::Handoff { claim, state, owner, thread, host, project_path, project_id, marker, notes } = args;
-    let (id, token, None) = held(app, claim, None)? else {
-        return Err(Code::Usage.because("that is not the id of a message here"));
+    let ById { id, token } = claimed(here, claim)?;
+    let notes = match notes {
+        Some(notes) => Some(serde_json::from_str(read_json(here, "--notes", &notes)?.get()).map_err(bug)?),
+        None => None,
     };
-    let notes = notes
-        .map(|notes| {
-            Ok::<_, tailpost_mailbox::Error>(serde_json::from_str(read_json(app, "--notes", &notes)?.get())?)
-        })
-        .transpose()?;
-    let handoff =
-        Handoff { state, owner, thread, host, project_path, project_id, marker, notes, at: Time::now() };
-    out.result(&app.handoff(&id, &required(token)?, handoff).await?, standing);
+    let handoff = HandOff { id, state, owner, thread, host, project_path, project_id, marker, notes, token };
+    out.result(&here.as_operator().handoff(handoff).await?, standing);
     Ok(())
 }
 
-pub async fn resolve(app: &App, args: work::Resolve, out: &mut Printer) -> Result<()> {
+pub async fn resolve(here: &LocalNode, args: work::Resolve, out: &mut Printer) -> Result<()> {
     let Some(id) = &args.id else {
-        out.result(&app.release_restored(args.apply).await?, super::config::plan);
+        out.result(&restore::release_restored(here, args.apply).await?, super::config::plan);
         return Ok(());
     };
 
-    let resolved = if args.requeue {
-        app.requeue(id).await?
-    } else {
-        let state = if args.failed { RequestState::Failed } else { RequestState::Completed };
-        let text = args.text.map(|text| read_content(app, &text)).transpose()?;
-        app.finish_work(id, By::Person, Response::with_text(state, text)).await?
+    let text = || args.text.map(|text| read_content(here, &text)).transpose();
+    let resolution = match (args.requeue, args.failed) {
+        (true, _) => Resolution::Requeue,
+        (false, true) => Resolution::Failed(text()?),
+        (false, false) => Resolution::Completed(text()?),
     };
-    out.result(&resolved, standing);
+    out.result(&here.as_operator().resolve(id, resolution).await?, standing);
     Ok(())
 }
 
-pub async fn work(app: &App, args: work::Work, out: &mut Printer) -> Result<()> {
+pub async fn work(here: &LocalNode, args: work::Work, out: &mut Printer) -> Result<()> {
     let work::Work { agent, drain, concurrency, run_timeout, complete_on_exit, wake_only, lease, command } =
         args;
-    let shift = Shift {
+    let options = WorkerOptions {
         agent,
         command,
         drain,
@@ -151,11 +141,11 @@ pub async fn work(app: &App, args: work::Work, out: &mut Printer) -> Result<()> 
         complete_on_exit,
         wake_only,
     };
-    let report = |report: Report<'_>| match report {
-        Report::Note(text) => note(text),
-        Report::Ended(ended) => note(format_args!("{}  {}", ended.id, summary(ended))),
+    let report = |report: WorkerNews<'_>| match report {
+        WorkerNews::Note(text) => note(text),
+        WorkerNews::Ended(ended) => note(format_args!("{}  {}", ended.id, summary(ended))),
     };
-    out.result(&app.work(&shift, report).await?, |out, it| {
+    out.result(&worker::work(here, &options, crate::signals::interruption, report).await?, |out, it| {
         let runs = tailpost_config::text::count(it.runs, "run");
         say!(
             out,
@@ -172,40 +162,28 @@ pub async fn work(app: &App, args: work::Work, out: &mut Printer) -> Result<()> 
     Ok(())
 }
 
-pub async fn why(app: &App, id: &str, out: &mut Printer) -> Result<()> {
-    out.result(&app.why(id).await?, |out, why| {
+pub async fn why(here: &LocalNode, id: &str, out: &mut Printer) -> Result<()> {
+    out.result(&here.as_operator().why(id).await?, |out, why| {
         say!(out, "{} is {}.", why.id, why.state);
-        why.timeline
-            .iter()
-            .for_each(|it| say!(out, "{}  {:<9}  {}", &local(it.at)[5..], it.event, it.detail));
-        why.next.iter().for_each(|next| out.line(next));
+        for it in &why.timeline {
+            say!(out, "{}  {:<9}  {}", &local(it.at)[5..], it.event, it.detail);
+        }
+        if let Some(next) = &why.next {
+            out.line(next);
+        }
     });
     Ok(())
-}
-
-pub fn summary(it: &Standing) -> String {
-    let retry = match it.retry_at {
-        _ if it.overdue && (it.state == State::Ready || it.retry_at.is_some()) => {
-            format!("; it is overdue, so nobody is given it before `tailpost resolve {} --requeue`", it.id)
-        }
-        Some(at) => format!("; it is tried again at {}", local(at)),
-        None => String::new(),
-    };
-    match (&it.outcome, &it.hold, it.lease_until) {
-        (Some(outcome), ..) => outcome.state.to_string(),
-        (_, Some(hold), _) => format!("held, {}: {}{retry}", hold.reason, hold.error),
-        (.., Some(until)) => format!("claimed until {}", local(until)),
-        _ => format!("{}{retry}", it.state),
-    }
 }
 
 fn standing(out: &mut Printer, it: &Standing) {
     say!(out, "{}  {}", it.id, summary(it));
     if let Some(handoff) = it.handoff.as_ref().filter(|_| it.outcome.is_none()) {
         out.field("handoff", handoff.state);
-        handoff.marker.iter().for_each(|marker| out.field("marker", marker));
+        if let Some(marker) = &handoff.marker {
+            out.field("marker", marker);
+        }
     }
-    it.token
-        .iter()
-        .for_each(|token| out.field("token", format_args!("{token} (the owner's; the old one has ended)")));
+    if let Some(token) = &it.token {
+        out.field("token", format_args!("{token} (the owner's; the old one has ended)"));
+    }
 }

@@ -11,7 +11,8 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tailpost_config::access;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -19,22 +20,13 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use super::Server;
-use super::identity::{Caller, Memo};
-use super::layers::Admitted;
-use super::limits::{Allowance, HEADER_TIME};
+use super::context::Connection;
+use super::identity::Memo;
+use super::limits::HEADER_TIME;
 use super::reply::Refusal;
 
 /// Connections whose caller is still being looked up. Further ones wait in the system's queue.
 const UNIDENTIFIED: usize = 128;
-
-/// What the layers know of a request's connection.
-pub(super) struct Connection {
-    pub address: SocketAddr,
-    pub caller: Memo<Arc<Caller>>,
-    /// The last admission. It spares the rules another reading, until the caller or the config is read anew.
-    pub admitted: Mutex<Option<Admitted>>,
-    pub allowance: Arc<Allowance>,
-}
 
 /// Serves a listener until the future is dropped. Its connections go on, in `tasks`, until `stop`.
 pub(crate) async fn accept(
@@ -70,7 +62,7 @@ async fn attend(
     let key = known.as_ref().map_or_else(|| address.ip().to_string(), |caller| caller.peer.id.stable_name());
     let allowance = server.allowances.of(key);
     let is_stranger =
-        known.as_ref().is_none_or(|caller| access::admit(&server.app.config(), &caller.peer).is_err());
+        known.as_ref().is_none_or(|caller| access::admit(&server.here.last_config(), &caller.peer).is_err());
     let _seat = match server.allowances.seat(&allowance, is_stranger) {
         Ok(seat) => seat,
         Err(why) => {
@@ -85,7 +77,7 @@ async fn attend(
     };
     drop(unidentified);
     if let Some(caller) = known {
-        let _ = server.app.signals.called.send(Some(caller.peer.id.clone()));
+        let _ = server.here.signals.called.send(Some(caller.peer.id.clone()));
     }
     let connection = Arc::new(Connection { address, caller, admitted: Mutex::default(), allowance });
     let answer = |mut request: Request<Incoming>| {
@@ -168,4 +160,14 @@ async fn linger(mut stream: TcpStream) {
     let _ =
         timeout(Duration::from_secs(1), tokio::io::copy(&mut stream.take(32 << 20), &mut tokio::io::sink()))
             .await;
+}
+
+/// Gives a listener that belongs to the network thread. The usual queue, of 128 callers, is too short for a burst.
+pub(crate) fn bind(address: SocketAddr, network: &Handle) -> std::io::Result<TcpListener> {
+    let _entered = network.enter();
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Windows this would let another program take the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(4096)
 }

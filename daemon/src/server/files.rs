@@ -7,30 +7,16 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::Response;
 use futures_util::TryStreamExt;
 use tailpost_config::Time;
-use tailpost_mailbox::files::Offer;
-use tailpost_mailbox::outbox::Target;
-use tailpost_mailbox::{Code, Error};
+use tailpost_node::files::{read_from, snapshot_file};
+use tailpost_protocol::wire::{CONFIRM_HEADER, PORT_HEADER};
+use tailpost_protocol::{Code, Error, bug};
 
 use super::Server;
-use super::layers::Admitted;
+use super::context::Admitted;
 use super::reply::{self, Refusal};
-use crate::files::{read_from, snapshot_file};
-use crate::link::{CONFIRM_HEADER, PORT_HEADER};
 
 fn not_found() -> Error {
     Code::NotFound.because("not found")
-}
-
-fn offer_for(server: &Server, from: &Admitted, token: &str) -> Result<Offer, Error> {
-    server.app.read(|db| match db.offer_by_token(token)? {
-        Some(offer)
-            if offer.target == Target::Node(from.caller.peer.id.clone())
-                && !db.is_cancelled(&offer.id)? =>
-        {
-            Ok(offer)
-        }
-        _ => Err(not_found()),
-    })
 }
 
 /// `DELETE /f/TOKEN`: the addressee has all the files, verified and on disk.
@@ -39,8 +25,8 @@ pub(super) async fn confirm(
     Extension(from): Extension<Admitted>,
     Path(token): Path<String>,
 ) -> Result<Response, Refusal> {
-    let offer = offer_for(&server, &from, &token)?;
-    server.app.change(move |tx, _, now| tx.files_taken(&offer, None, now)).await?;
+    let peer = server.api_for(&from);
+    peer.files_taken(peer.offer(token).await?, None).await?;
     Ok(reply::json(StatusCode::OK, &serde_json::json!({"ok": true})))
 }
 
@@ -50,7 +36,8 @@ pub(super) async fn download(
     Path((token, name)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    let offer = offer_for(&server, &from, &token)?;
+    let peer = server.api_for(&from);
+    let offer = peer.offer(token).await?;
     let (index, file) =
         offer.files.iter().enumerate().find(|(_, file)| file.name == name).ok_or_else(not_found)?;
     if offer.expires_at.is_some_and(|at| at <= Time::now()) {
@@ -68,24 +55,24 @@ pub(super) async fn download(
             (response.status(StatusCode::PARTIAL_CONTENT).header(header::CONTENT_RANGE, whereabouts), range)
         }
     };
-    let chunks = read_from(&snapshot_file(&server.app.home, &offer.snapshot, index), range.clone())
+    let chunks = read_from(&snapshot_file(&server.here.home, &offer.snapshot, index), range.clone())
         .await
         .map_err(Error::from)?;
     // Of a peer that does not confirm, all that can be known is that the last byte went out.
     let (will_confirm, size) = (headers.contains_key(PORT_HEADER), file.size);
-    let mut served = (!will_confirm && range.end == size).then_some((server.app.clone(), offer));
+    let mut served = (!will_confirm && range.end == size).then_some(offer);
     let mut left = range.end - range.start;
     let mut note = move |sent: usize| {
         left = left.saturating_sub(sent as u64);
-        if let Some((app, offer)) = served.take_if(|_| left == 0) {
-            drop(app.change(move |tx, _, now| tx.files_taken(&offer, Some(index), now)));
+        if let Some(offer) = served.take_if(|_| left == 0) {
+            drop(peer.files_taken(offer, Some(index)));
         }
     };
     note(0);
     let body = Body::from_stream(chunks.inspect_ok(move |chunk| note(chunk.len())));
     let response =
         response.header(header::CONTENT_LENGTH, range.end - range.start).header(CONFIRM_HEADER, 1).body(body);
-    Ok(response.map_err(|error| Code::Storage.because(error))?)
+    Ok(response.map_err(bug)?)
 }
 
 /// One range of bytes. Anything else gets the whole file, as HTTP allows.

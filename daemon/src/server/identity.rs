@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use tailpost_config::Principal;
-use tailpost_mailbox::{Code, Origin, Result, Sender};
+use tailpost_node::LocalNode;
+use tailpost_node::tasks::apart;
+use tailpost_protocol::{Code, Origin, Result, Sender};
 use tailpost_tailnet::Me;
 use tokio::sync::{Mutex, Semaphore};
-
-use crate::App;
 
 /// Grants can change without a bus event, so no answer is trusted for longer.
 const LIFETIME: Duration = Duration::from_secs(2);
@@ -62,7 +62,7 @@ impl<T: Clone> Memo<T> {
 }
 
 pub(crate) struct Identities {
-    app: App,
+    here: LocalNode,
     /// Counts bus events.
     epoch: AtomicU64,
     me: Memo<Arc<Me>>,
@@ -70,9 +70,9 @@ pub(crate) struct Identities {
 }
 
 impl Identities {
-    pub fn new(app: &App) -> Self {
+    pub fn new(here: &LocalNode) -> Self {
         Self {
-            app: app.clone(),
+            here: here.clone(),
             epoch: AtomicU64::new(0),
             me: Memo::default(),
             lookups: Semaphore::new(LOOKUPS_AT_ONCE),
@@ -85,7 +85,12 @@ impl Identities {
     }
 
     pub async fn me(&self) -> Result<Arc<Me>> {
-        self.me.get(&self.epoch, async || self.app.me().await.map(Arc::new)).await
+        self.me.get(&self.epoch, async || self.ask_for_me().await.map(Arc::new)).await
+    }
+
+    async fn ask_for_me(&self) -> Result<Me> {
+        let here = self.here.clone();
+        apart(async move { here.me().await }).await
     }
 
     /// The caller at `address`. `memo` is its connection's own.
@@ -93,9 +98,10 @@ impl Identities {
         memo.get(&self.epoch, || self.look_up(address)).await
     }
 
-    async fn ask(&self, me: &Me, address: SocketAddr) -> Result<Option<Principal>> {
+    async fn ask(&self, me: &Arc<Me>, address: SocketAddr) -> Result<Option<Principal>> {
         let _turn = self.lookups.acquire().await;
-        self.app.who_is_at(me, address).await
+        let (here, me) = (self.here.clone(), me.clone());
+        apart(async move { here.who_is_at(&me, address).await }).await
     }
 
     async fn look_up(&self, address: SocketAddr) -> Result<Arc<Caller>> {
@@ -113,7 +119,7 @@ impl Identities {
         }
         let Some(mut peer) = found else {
             // A tailscaled that has just logged out knows nobody. That must not read as a final refusal.
-            self.app.me().await?;
+            self.ask_for_me().await?;
             return Err(Code::Forbidden.because("unknown tailnet peer"));
         };
         if !relayed {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::body::HttpBody;
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -10,30 +11,11 @@ use axum::response::Response;
 use tailpost_config::access::{self, Refused};
 use tailpost_config::wake::PeerCap;
 use tailpost_config::{Config, Host};
+use tailpost_store::mailbox::lock;
 
 use super::Server;
-use super::connection::Connection;
-use super::identity::Caller;
+use super::context::{Admitted, Connection, part};
 use super::reply::Refusal;
-use crate::lock;
-
-/// A caller that the access policy admits, and the config that it was judged by.
-#[derive(Clone)]
-pub(super) struct Admitted {
-    pub caller: Arc<Caller>,
-    pub config: Arc<Config>,
-    wake_rule: Option<usize>,
-}
-
-impl Admitted {
-    pub fn cap(&self) -> PeerCap<'_> {
-        PeerCap::at(&self.config, self.wake_rule)
-    }
-}
-
-pub(super) fn part<T: Send + Sync + 'static>(request: &Request) -> &T {
-    request.extensions().get().expect("an outer layer adds it")
-}
 
 fn forbidden(why: &str) -> Refusal {
     Refusal::new(StatusCode::FORBIDDEN, why)
@@ -86,11 +68,38 @@ pub(super) async fn admit<const INVITED: bool>(
     Ok(next.run(request).await)
 }
 
+/// The same for mail, which goes by the config as it was last seen. The writer then checks that for a whole group.
+pub(super) async fn admit_mail(
+    State(server): State<Server>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let connection = part::<Arc<Connection>>(&request);
+    refuse_strangers(&server, connection, request.headers()).await?;
+    let length = request.body().size_hint().lower();
+    let admitted = match server.admitted_by(server.here.last_config(), connection, false).await {
+        Ok(admitted) if length <= admitted.config.max_msg_bytes as u64 => admitted,
+        // Nobody is refused by a config that may be old. Boxed, so that this does not swell every request's future.
+        _ => Box::pin(server.admitted(connection, false)).await?,
+    };
+    request.extensions_mut().insert(admitted);
+    Ok(next.run(request).await)
+}
+
 impl Server {
     /// `invited` waives `allow`, but not `deny`: a file and the metrics have permissions of their own.
     pub(super) async fn admitted(&self, connection: &Connection, invited: bool) -> Result<Admitted, Refusal> {
+        let config = self.on_disk(|here| Ok(here.config())).await?;
+        self.admitted_by(config, connection, invited).await
+    }
+
+    async fn admitted_by(
+        &self,
+        config: Arc<Config>,
+        connection: &Connection,
+        invited: bool,
+    ) -> Result<Admitted, Refusal> {
         let caller = self.identities.caller(connection.address, &connection.caller).await?;
-        let config = self.app.config();
         let still_holds =
             |last: &Admitted| Arc::ptr_eq(&last.caller, &caller) && Arc::ptr_eq(&last.config, &config);
         if let Some(last) = lock(&connection.admitted).clone().filter(still_holds) {

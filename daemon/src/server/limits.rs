@@ -1,7 +1,6 @@
-//! What one peer may cost: connections, time and memory.
+//! Bounds on a request's body, in size and in time.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -11,104 +10,19 @@ use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use tailpost_mailbox::outbox::Addressing;
-use tailpost_mailbox::{Code, Error, intake};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tailpost_protocol::envelope::too_large;
+use tailpost_protocol::outbox::Addressing;
+use tailpost_protocol::{Code, Error};
 
-use super::connection::Connection;
-use super::layers::{Admitted, part};
+use super::allowance::BODY_BYTES;
+use super::context::{Admitted, Connection, part};
 use super::reply::Refusal;
-use crate::lock;
 
-const CONNECTIONS: usize = 128;
-/// Callers that are not admitted have this many each, and [`CONNECTIONS`] between them.
-const STRANGERS_CONNECTIONS: usize = 16;
-/// Connections that are being told why they are not served. Further ones are told in haste.
-const TURNED_AWAY: usize = 32;
-const UPLOADS: usize = 8;
 pub(super) const HEADER_TIME: Duration = Duration::from_secs(10);
-/// The bytes of one peer's bodies that are in memory at once. Further requests wait their turn.
-const BODY_BYTES: u32 = 16 << 20;
-
-/// One peer's share.
-pub(super) struct Allowance {
-    connections: Arc<Semaphore>,
-    /// Long polls. Further ones are answered at once.
-    pub holds: Semaphore,
-    body_bytes: Semaphore,
-    /// The tokens that are being uploaded to.
-    uploads: Mutex<HashSet<String>>,
-    pub turned_away: Semaphore,
-}
-
-pub(super) struct Allowances {
-    peers: Mutex<HashMap<String, Weak<Allowance>>>,
-    strangers: Arc<Semaphore>,
-}
-
-impl Default for Allowances {
-    fn default() -> Self {
-        Self { peers: Mutex::default(), strangers: Arc::new(Semaphore::new(CONNECTIONS)) }
-    }
-}
-
-/// One upload under way.
-pub(super) struct Uploading<'a>(&'a Allowance, String);
-
-impl Drop for Uploading<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.uploads).remove(&self.1);
-    }
-}
-
-impl Allowance {
-    /// Room is reserved for each file once, so only one copy of it may be arriving.
-    pub fn upload(&self, token: &str) -> Result<Uploading<'_>, Error> {
-        let mut uploads = lock(&self.uploads);
-        if uploads.len() >= UPLOADS || !uploads.insert(token.into()) {
-            return Err(
-                Code::OverQuota.because(format!("this file, or {UPLOADS} others, are still being uploaded"))
-            );
-        }
-        Ok(Uploading(self, token.into()))
-    }
-}
-
-impl Allowances {
-    /// A place for one more of a caller's connections, or why there is none.
-    pub fn seat(
-        &self,
-        allowance: &Allowance,
-        is_stranger: bool,
-    ) -> Result<[Option<OwnedSemaphorePermit>; 2], String> {
-        let cost = if is_stranger { CONNECTIONS / STRANGERS_CONNECTIONS } else { 1 };
-        let own = allowance.connections.clone().try_acquire_many_owned(cost.try_into().unwrap_or(1));
-        let own = own.map_err(|_| format!("too many connections (max {} for a peer)", CONNECTIONS / cost))?;
-        let shared = is_stranger.then(|| self.strangers.clone().try_acquire_owned()).transpose();
-        let shared = shared.map_err(|_| "too many connections from callers that are not admitted")?;
-        Ok([Some(own), shared])
-    }
-
-    pub fn of(&self, peer: String) -> Arc<Allowance> {
-        let mut all = lock(&self.peers);
-        all.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let fresh = Arc::new(Allowance {
-                connections: Arc::new(Semaphore::new(CONNECTIONS)),
-                holds: Semaphore::new(CONNECTIONS / 2),
-                body_bytes: Semaphore::new(BODY_BYTES as usize),
-                uploads: Mutex::default(),
-                turned_away: Semaphore::new(TURNED_AWAY),
-            });
-            all.retain(|_, allowance| allowance.strong_count() > 0);
-            all.insert(peer, Arc::downgrade(&fresh));
-            fresh
-        })
-    }
-}
 
 pub(super) async fn one_message(request: Request, next: Next) -> Result<Response, Refusal> {
     let config = part::<Admitted>(&request).config.clone();
-    bounded(request, next, "application/json", config.max_msg_bytes, || intake::too_large(&config)).await
+    bounded(request, next, "application/json", config.max_msg_bytes, || too_large(&config)).await
 }
 
 pub(super) async fn batch(request: Request, next: Next) -> Result<Response, Refusal> {
@@ -153,7 +67,8 @@ pub(super) fn declared_length(headers: &HeaderMap) -> Result<u64, Refusal> {
 
 /// Reads a body that a limit layer has let through.
 pub(super) async fn read_body(body: Body) -> Result<Bytes, Refusal> {
-    let limit = HEADER_TIME + Duration::from_secs(body.size_hint().lower() / crate::link::SLOWEST as u64);
+    let limit =
+        HEADER_TIME + Duration::from_secs(body.size_hint().lower() / tailpost_protocol::wire::SLOWEST as u64);
     match tokio::time::timeout(limit, body.collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(_)) => {

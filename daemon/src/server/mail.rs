@@ -1,25 +1,24 @@
 //! `POST /msg` and `POST /v1/batch`.
 
-use std::num::NonZeroU16;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Extension;
-
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use tailpost_config::Time;
-
-use tailpost_mailbox::intake::{Accepted, Arrival, WakeReport};
-use tailpost_mailbox::outbox::Addressing;
-use tailpost_mailbox::{MessageId, Result};
+use tailpost_node::api::peer::{Intake, Said};
+use tailpost_protocol::outbox::Addressing;
+use tailpost_protocol::wake::WakeReport;
+use tailpost_protocol::wire::{PORT_HEADER, REPEATS_HEADER};
+use tailpost_protocol::{MessageId, Result};
+use tailpost_store::intake::Accepted;
 
 use super::Server;
-use super::layers::Admitted;
+use super::context::{Admitted, Connection, part};
 use super::limits::{batch_too_large, read_body};
-use super::reply::{Refusal, Refusals, json};
-use crate::link::{PORT_HEADER, REPEATS_HEADER};
+use super::reply::{Refusal, RefusedPeers, json};
 
 #[derive(Serialize)]
 struct Receipt {
@@ -47,26 +46,6 @@ struct BatchReceipt {
     results: Vec<BatchResult>,
 }
 
-/// What a tailpost sender says beside its envelopes.
-#[derive(Clone, Copy)]
-pub(super) struct Said {
-    port: Option<NonZeroU16>,
-    repeats: Option<usize>,
-}
-
-impl Said {
-    pub fn port(self) -> Option<u16> {
-        self.port.map(NonZeroU16::get)
-    }
-}
-
-impl From<&HeaderMap> for Said {
-    fn from(headers: &HeaderMap) -> Self {
-        let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        Self { port: text(PORT_HEADER).parse().ok(), repeats: text(REPEATS_HEADER).parse().ok() }
-    }
-}
-
 fn status_of(accepted: &Accepted) -> StatusCode {
     if accepted.duplicate { StatusCode::OK } else { StatusCode::ACCEPTED }
 }
@@ -76,9 +55,9 @@ pub(super) async fn message(
     Extension(from): Extension<Admitted>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    let said = Said::from(request.headers());
+    let (said, connection) = (said_in(request.headers()), part::<Arc<Connection>>(&request).clone());
     let body = read_body(request.into_body()).await?;
-    let accepted = take(&server, from, said, &[&body]).await?.remove(0)?;
+    let accepted = take(&server, &connection, from, said, &[&body]).await?.remove(0)?;
     let status = status_of(&accepted);
     // A response, which has no wake, always says whether it is a repeat.
     let duplicate = (accepted.duplicate || accepted.wake.is_none()).then_some(accepted.duplicate);
@@ -90,7 +69,7 @@ pub(super) async fn batch(
     Extension(from): Extension<Admitted>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    let said = Said::from(request.headers());
+    let (said, connection) = (said_in(request.headers()), part::<Arc<Connection>>(&request).clone());
     let body = read_body(request.into_body()).await?;
     let lines = lines_of(&body).take(Addressing::BATCH_ENVELOPES + 1).collect::<Vec<_>>();
     if lines.len() > Addressing::BATCH_ENVELOPES {
@@ -98,24 +77,26 @@ pub(super) async fn batch(
     }
     let mut refusals = Vec::new();
     let results =
-        take(&server, from, said, &lines).await?.into_iter().zip(lines).map(|(result, line)| match result {
-            Ok(accepted) => {
-                let status = status_of(&accepted).as_u16();
-                BatchResult { id: Some(accepted.id), status, error: None, wake: accepted.wake }
-            }
-            Err(error) => {
-                let refusal = refusals.push_mut(Refusal::from(error));
-                BatchResult {
-                    id: id_in(line),
-                    status: refusal.status.as_u16(),
-                    error: Some(refusal.error.clone()),
-                    wake: None,
+        take(&server, &connection, from, said, &lines).await?.into_iter().zip(lines).map(|(result, line)| {
+            match result {
+                Ok(accepted) => {
+                    let status = status_of(&accepted).as_u16();
+                    BatchResult { id: Some(accepted.id), status, error: None, wake: accepted.wake }
+                }
+                Err(error) => {
+                    let refusal = refusals.push_mut(Refusal::from(error));
+                    BatchResult {
+                        id: id_in(line),
+                        status: refusal.status.as_u16(),
+                        error: Some(refusal.error.clone()),
+                        wake: None,
+                    }
                 }
             }
         });
     let mut response = json(StatusCode::OK, &BatchReceipt { ok: true, results: results.collect() });
     if !refusals.is_empty() {
-        response.extensions_mut().insert(Refusals(refusals));
+        response.extensions_mut().insert(RefusedPeers(refusals));
     }
     Ok(response)
 }
@@ -137,26 +118,24 @@ fn id_in(line: &[u8]) -> Option<MessageId> {
     serde_json::from_slice::<Identified>(line).ok().map(|found| found.id)
 }
 
-/// Checks envelopes here, so that the writer's thread has only the storing left to do.
+/// Judges envelopes by the config that admitted their sender, and once more if that has changed meanwhile.
 async fn take(
     server: &Server,
-    from: Admitted,
+    connection: &Connection,
+    mut from: Admitted,
     said: Said,
     envelopes: &[&[u8]],
-) -> Result<Vec<Result<Accepted>>> {
-    let (Admitted { caller, config, .. }, cap, now) = (&from, from.cap(), Time::now());
-    let check = |(place, bytes): (usize, &&[u8])| {
-        let mut arrival = Arrival::new(config, &caller.origin, cap, bytes, now)?;
-        arrival.reply_port = said.port();
-        arrival.is_first_try = said.repeats.is_some_and(|repeats| place >= repeats);
-        Ok(arrival)
-    };
-    let arrivals: Vec<Result<_>> = envelopes.iter().enumerate().map(check).collect();
-    if arrivals.iter().all(Result::is_err) {
-        return Ok(arrivals.into_iter().filter_map(Result::err).map(Err).collect());
+) -> Result<Vec<Result<Accepted>>, Refusal> {
+    let arrived = Instant::now();
+    loop {
+        match server.api_for(&from).deliver(envelopes, from.cap(), said, arrived).await? {
+            Intake::Judged(results) => return Ok(results),
+            Intake::ConfigChanged => from = Box::pin(server.admitted(connection, false)).await?,
+        }
     }
-    // One handle stays here, because memory is freed far more cheaply by the thread that made it.
-    let kept = Arc::new((arrivals, from));
-    let shared = kept.clone();
-    server.app.write(move |tx| tx.accept_all(&shared.1.config, &shared.0, now)).await
+}
+
+pub(super) fn said_in(headers: &HeaderMap) -> Said {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    Said { port: text(PORT_HEADER).parse().ok(), repeats: text(REPEATS_HEADER).parse().ok() }
 }

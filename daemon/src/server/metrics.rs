@@ -6,11 +6,13 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use tailpost_config::Rule;
-use tailpost_mailbox::{Code, inbox};
+use tailpost_admin::status;
+use tailpost_config::{Config, Rule};
+use tailpost_node::LocalNode;
+use tailpost_protocol::Code;
 
 use super::Server;
-use super::layers::Admitted;
+use super::context::Admitted;
 use super::reply::Refusal;
 
 fn label(name: &str, value: impl std::fmt::Display) -> String {
@@ -38,7 +40,7 @@ pub(super) async fn metrics(
     State(server): State<Server>,
     Extension(from): Extension<Admitted>,
 ) -> Result<impl IntoResponse, Refusal> {
-    let (app, peer) = (&server.app, &from.caller.peer);
+    let peer = &from.caller.peer;
     if !from.config.metrics_allow.iter().any(|rule| rule.grants(peer).is_ok()) {
         return Err(Code::Forbidden
             .because(format!(
@@ -47,25 +49,35 @@ pub(super) async fn metrics(
             ))
             .into());
     }
+    let body = server.on_disk(move |here| render(here, &from.config)).await?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
+}
+
+fn render(here: &LocalNode, config: &Config) -> tailpost_protocol::Result<String> {
     let (counts, census, received) =
-        app.read(|db| Ok((db.inbox_counts()?, db.census()?, db.received_total()?)))?;
+        here.read(|db| Ok((db.inbox_counts()?, db.census()?, db.received_total()?)))?;
     let mut messages = BTreeMap::new();
-    for count in counts.iter().filter(|count| inbox::State::LISTED.contains(&count.state)) {
+    for count in counts.iter().filter(|count| tailpost_protocol::work::State::LISTED.contains(&count.state)) {
         // A sender chooses the names of unknown agents, and must not be able to mint series.
         let agent =
-            count.agent.as_ref().filter(|agent| from.config.knows(agent)).map_or("", |agent| agent.as_str());
+            count.agent.as_ref().filter(|agent| config.knows(agent)).map_or("", |agent| agent.as_str());
         *messages.entry(format!("{},{}", label("agent", agent), label("state", count.state))).or_default() +=
             count.count;
     }
     let one = |value| [(String::new(), value)];
     let open = [("incoming", census.open_requests_incoming), ("outgoing", census.open_requests_outgoing)];
     let body = [
-        family("build_info", "gauge", "The daemon's version.", [(label("version", crate::VERSION), 1)]),
+        family(
+            "build_info",
+            "gauge",
+            "The daemon's version.",
+            [(label("version", tailpost_protocol::VERSION), 1)],
+        ),
         family(
             "degraded_parts",
             "gauge",
             "Parts of the daemon that have a problem.",
-            one(app.signals.health.troubled_parts().len() as u64),
+            one(here.signals.health.troubled_parts().len() as u64),
         ),
         family("received_total", "counter", "Messages and responses ever stored.", one(received)),
         family("messages", "gauge", "Messages in the inbox.", messages),
@@ -73,7 +85,7 @@ pub(super) async fn metrics(
             "outbox_queued",
             "gauge",
             "Messages that wait for a peer.",
-            app.waiting()?.iter().map(|line| (label("peer", &line.to), line.queued)),
+            status::waiting_mail(here)?.iter().map(|line| (label("peer", &line.to), line.queued)),
         ),
         family(
             "outbox_undelivered",
@@ -103,8 +115,8 @@ pub(super) async fn metrics(
             "disk_free_bytes",
             "gauge",
             "Free space on the home's disk.",
-            one(app.home.free_bytes().unwrap_or(0)),
+            one(here.home.free_bytes().unwrap_or(0)),
         ),
     ];
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body.concat()))
+    Ok(body.concat())
 }

@@ -1,7 +1,9 @@
 //! The peer server: tailmsg v1 and our extensions, behind identity, access and limit layers.
 
 mod about;
+mod allowance;
 mod connection;
+mod context;
 mod files;
 mod identity;
 mod layers;
@@ -16,38 +18,50 @@ use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
-use axum::routing::{delete, get, post, put};
-use tailpost_mailbox::Code;
+use axum::routing::{MethodRouter, delete, get, post, put};
+use tailpost_node::LocalNode;
+use tailpost_node::tasks::blocking;
+use tailpost_protocol::{Code, Result};
 
-pub(crate) use self::connection::{accept, serve_http};
-pub(crate) use self::identity::{Identities, Memo};
 use self::reply::Refusal;
-use crate::App;
+
+pub(crate) use connection::{accept, bind, serve_http};
+pub(crate) use identity::{Identities, Memo};
 
 #[derive(Clone)]
 pub(crate) struct Server(Arc<Parts>);
 
 pub(crate) struct Parts {
-    pub app: App,
+    pub here: LocalNode,
     pub identities: Identities,
-    allowances: limits::Allowances,
+    allowances: allowance::Allowances,
     refusals: Mutex<trace::Recent>,
 }
 
 impl Server {
-    pub fn new(app: &App) -> Self {
+    pub fn new(here: &LocalNode) -> Self {
         Self(Arc::new(Parts {
-            app: app.clone(),
-            identities: Identities::new(app),
-            allowances: limits::Allowances::default(),
+            here: here.clone(),
+            identities: Identities::new(here),
+            allowances: allowance::Allowances::default(),
             refusals: Mutex::default(),
         }))
     }
 
+    /// Does what needs the store or a file, away from the network thread.
+    pub async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&LocalNode) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let here = self.here.clone();
+        blocking(move || work(&here)).await
+    }
+
     pub fn router(&self) -> Router {
+        let mail = |route: MethodRouter<Self>| {
+            route.fallback(not_found).layer(from_fn_with_state(self.clone(), layers::admit_mail))
+        };
         Router::new()
-            .route("/msg", post(mail::message).layer(from_fn(limits::one_message)))
-            .route("/v1/batch", post(mail::batch).layer(from_fn(limits::batch)))
             .route("/requests/prepare", post(requests::prepare).layer(from_fn(limits::one_message)))
             .route("/requests/{id}/uploads/{token}", put(requests::upload))
             .route("/requests/{id}", get(requests::status))
@@ -55,6 +69,8 @@ impl Server {
             .fallback(not_found)
             .method_not_allowed_fallback(not_found)
             .layer(from_fn_with_state(self.clone(), layers::admit::<false>))
+            .route("/msg", mail(post(mail::message).layer(from_fn(limits::one_message))))
+            .route("/v1/batch", mail(post(mail::batch).layer(from_fn(limits::batch))))
             .route(
                 "/f/{token}/{name}",
                 get(files::download).layer(from_fn_with_state(self.clone(), layers::admit::<true>)),

@@ -4,7 +4,8 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use tailpost_config::access::Refused;
-use tailpost_mailbox::{Cause, Code, Error};
+use tailpost_protocol::Error;
+use tailpost_protocol::{Cause, Code};
 
 pub(crate) fn json(status: StatusCode, body: &impl Serialize) -> Response {
     let kind = [(header::CONTENT_TYPE, HeaderValue::from_static("application/json; charset=utf-8"))];
@@ -27,7 +28,7 @@ pub(crate) struct Refusal {
 
 /// What an answer refuses. It goes with the answer, to be traced on the way out.
 #[derive(Clone)]
-pub(super) struct Refusals(pub Vec<Refusal>);
+pub(super) struct RefusedPeers(pub Vec<Refusal>);
 
 impl Refusal {
     pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
@@ -78,9 +79,7 @@ impl From<Error> for Refusal {
                 return Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the receiver's store failed");
             }
         };
-        let closed_agent = error.details.as_ref().filter(|_| error.code == Code::Forbidden);
-        let closed_agent = closed_agent.and_then(|details| details["agent"].as_str()?.parse().ok());
-        Self { by_policy: closed_agent.map(Refused::NotAccepted), ..Self::new(status, &error.message) }
+        Self { by_policy: error.refused.clone(), ..Self::new(status, &error.message) }
     }
 }
 
@@ -90,7 +89,7 @@ impl IntoResponse for Refusal {
         if matches!(self.status.as_u16(), 429 | 503 | 507) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
-        response.extensions_mut().insert(Refusals(vec![self]));
+        response.extensions_mut().insert(RefusedPeers(vec![self]));
         response
     }
 }

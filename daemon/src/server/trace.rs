@@ -8,12 +8,12 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::FutureExt;
 use tailpost_config::{NodeId, Principal, Time, text};
-use tailpost_mailbox::refusals;
+use tailpost_store::mailbox::lock;
+use tailpost_store::refusals;
 
 use super::Server;
-use super::connection::Connection;
-use super::reply::{Refusal, Refusals};
-use crate::lock;
+use super::context::Connection;
+use super::reply::{Refusal, RefusedPeers};
 
 /// For so long a trace stands for the same refusal again.
 const WINDOW: Duration = Duration::from_secs(10);
@@ -45,7 +45,7 @@ impl Server {
     /// Traces what an answer refuses, if anything. Every answer passes through here.
     pub(super) async fn trace_answer(&self, connection: &Connection, response: &mut Response) {
         let refusals = match (response.extensions_mut().remove(), response.status()) {
-            (Some(Refusals(refusals)), _) => refusals,
+            (Some(RefusedPeers(refusals)), _) => refusals,
             (None, status) if status.is_client_error() => vec![Refusal::new(status, status.to_string())],
             (None, _) => return,
         };
@@ -61,7 +61,7 @@ impl Server {
     pub(super) async fn trace_on(&self, connection: &Connection, refusal: &Refusal) {
         let caller = connection.caller.last().await;
         if let Some(caller) = caller.as_ref().filter(|_| refusal.status == StatusCode::PAYLOAD_TOO_LARGE) {
-            self.look_for_results(&caller.peer);
+            self.look_for_results(&caller.peer).await;
         }
         let stored = self.trace(connection.address.ip(), caller.as_ref().map(|caller| &caller.peer), refusal);
         // The refusal goes out even if the store is held up, which may be its very reason.
@@ -95,10 +95,10 @@ impl Server {
                 "refused"
             );
             let (peer, by_policy) = (peer.cloned(), refusal.by_policy.clone());
-            self.app.write(move |tx| match (peer.clone(), reason.clone()) {
+            self.here.write(move |tx| match (peer.clone(), reason.clone()) {
                 (Some(peer), reason) => {
                     let admitted_by = by_policy.as_ref().and_then(|refused| refused.admitting_rule(&peer));
-                    tx.note_refusal(&refusals::Refusal { at, peer, reason, admitted_by }, status)
+                    tx.note_refusal(&refusals::RefusedPeer { at, peer, reason, admitted_by }, status)
                 }
                 (None, reason) => tx.note_unidentified(&refusals::Unidentified { at, ip, reason }, status),
             })

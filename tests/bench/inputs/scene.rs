@@ -3,11 +3,11 @@
 use std::process::{Command, Stdio};
 
 use serde_json::{Map, Value, json};
+use tailpost_testkit::{Machine, script};
 
 use crate::mcp::Client;
 use crate::process::megabytes;
 use crate::report::timed_with;
-use crate::support::{Machine, script};
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -67,13 +67,17 @@ impl Scene {
         }
         let machines = ["here", "there", "alone"].map(|name| world.node(name, |_| {}));
         world.net.update("there", |node| node.tags = vec!["tag:ci".into()]);
-        machines.iter().for_each(|machine| machine.configure(&config(size.rules)));
+        for machine in &machines {
+            machine.configure(&config(size.rules));
+        }
         machines[..2].iter().for_each(Machine::serve);
         let text: String = "A line, \"quoted\" and déjà vu.\n".chars().cycle().take(size.text).collect();
         std::fs::write(world.path("text"), &text).unwrap();
         std::fs::write(world.path("event"), r#"{"key": "k", "title": "project-0: a title"}"#).unwrap();
         let files: Vec<String> = (0..size.files).map(|n| format!("file-{n}.log")).collect();
-        files.iter().for_each(|name| std::fs::write(world.path(name), [b'x'; 10_000]).unwrap());
+        for name in &files {
+            std::fs::write(world.path(name), [b'x'; 10_000]).unwrap();
+        }
         let clients = machines.each_ref().map(Client::start);
         Self { clients, machines, text, files, id: String::new(), token: String::new() }
     }

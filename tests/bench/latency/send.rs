@@ -5,6 +5,8 @@ use std::io::Write;
 use std::sync::Arc;
 
 use serde_json::json;
+use tailpost_testkit::Machine;
+use tailpost_testkit::http::{Mock, json_response};
 
 use crate::TEXT_BYTES;
 use crate::curl::curl;
@@ -12,8 +14,6 @@ use crate::report::Goal::AtMost;
 use crate::report::{compare, in_turn, timed, timed_with};
 use crate::size::samples;
 use crate::store::count;
-use crate::support::Machine;
-use crate::support::http::{Mock, json_response};
 
 /// Passes each request to the second machine as the first, which gives curl an identity.
 fn forwarder(machines: &Arc<[Machine; 2]>) -> Mock {

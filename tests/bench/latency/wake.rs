@@ -7,13 +7,13 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use tailpost_testkit::{eventually, script};
 
 use crate::accepts::Tailpost;
 use crate::report::Goal::AtMost;
 use crate::report::{compare, in_turn, millis};
 use crate::size::samples;
 use crate::store::count;
-use crate::support::{eventually, script};
 
 const ADAPTER: &str = "echo > started";
 

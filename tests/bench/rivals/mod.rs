@@ -7,10 +7,11 @@ mod valkey;
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
+use tailpost_testkit::{Running, World, eventually};
+
 pub use self::jetstream::JetStream;
 pub use self::ntfy::Ntfy;
 pub use self::valkey::Valkey;
-use crate::support::{Running, World, eventually};
 
 /// A server that listens on loopback, and keeps its data in a new folder.
 struct Process {

@@ -3,11 +3,11 @@
 use std::net::TcpStream;
 
 use memchr::memmem;
+use tailpost_testkit::http::request_bytes;
 
 use super::Process;
 use crate::TEXT_BYTES;
 use crate::load::Server;
-use crate::support::http::request_bytes;
 
 /// The pragmas are in the file's name, because startup queries reach only one connection of its pool.
 /// `cache-batch-size` stays off, because it answers before it has stored.
@@ -33,7 +33,9 @@ impl Server for Ntfy {
     }
 
     fn request(&self, _: usize, count: usize, bytes: &mut Vec<u8>) {
-        (0..count).for_each(|_| bytes.extend(&self.request));
+        for _ in 0..count {
+            bytes.extend(&self.request);
+        }
     }
 
     fn is_answered(&self, count: usize, bytes: &[u8]) -> bool {

@@ -31,7 +31,9 @@ impl Server for Valkey {
     }
 
     fn request(&self, _: usize, count: usize, bytes: &mut Vec<u8>) {
-        (0..count).for_each(|_| bytes.extend(&self.command));
+        for _ in 0..count {
+            bytes.extend(&self.command);
+        }
     }
 
     fn is_answered(&self, count: usize, bytes: &[u8]) -> bool {

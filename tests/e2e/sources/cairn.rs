@@ -1,12 +1,12 @@
 //! Cairn's bundles, files and comments.
 
 use serde_json::{Value, json};
+use tailpost_testkit::http::{Mock, json_response, response};
+use tailpost_testkit::merged;
 
 use super::{envelope, open_hub, write};
 use crate::assert_has;
 use crate::crew::{Hub, fields};
-use crate::support::http::{Mock, json_response, response};
-use crate::support::merged;
 
 const PNG: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR";
 

@@ -1,12 +1,12 @@
 //! Text as Windows and word processors save it.
 
 use serde_json::json;
+use tailpost_testkit::World;
 
 use super::{open_hub, write};
 use crate::assert_has;
 use crate::claims::{office, row};
 use crate::crew::{SECRET, fields, issue, mail};
-use crate::support::World;
 use crate::worker::work;
 
 /// UTF-8 with a mark, and UTF-16 both ways round.

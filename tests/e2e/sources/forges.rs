@@ -1,11 +1,11 @@
 //! The words of each kind of event, and who wrote them.
 
 use serde_json::{Value, json};
+use tailpost_testkit::merged;
 
 use super::{envelope, open_hub};
 use crate::assert_has;
 use crate::crew::{SECRET, by, fields, mail};
-use crate::support::merged;
 
 fn post(login: &str, key: &str, words: &str) -> Value {
     json!({"title": words, "body": words, "html_url": "https://forge.example/1", key: {"login": login}})

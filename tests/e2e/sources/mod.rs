@@ -7,9 +7,9 @@ mod refusals;
 mod slips;
 
 use serde_json::{Value, json};
+use tailpost_testkit::World;
 
 use crate::crew::Hub;
-use crate::support::World;
 
 /// A hub whose one route gives every event to `lead`.
 fn open_hub(edit: impl FnOnce(&mut Value)) -> Hub {

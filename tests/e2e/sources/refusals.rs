@@ -1,12 +1,12 @@
 //! What the hooks' listener takes, and the trace of what it does not.
 
 use serde_json::{Value, json};
+use tailpost_testkit::eventually;
+use tailpost_testkit::http::request_bytes;
 
 use super::open_hub;
 use crate::assert_has;
 use crate::crew::{SECRET, issue, mail, signature};
-use crate::support::eventually;
-use crate::support::http::request_bytes;
 
 fn form(payload: &Value) -> String {
     let escaped = payload.to_string().bytes().map(|byte| format!("%{byte:02X}")).collect::<Vec<_>>().concat();

@@ -27,7 +27,7 @@ fn a_route_with_one_equals_fails_its_events_and_loses_none() {
 
 #[test]
 fn a_route_that_takes_everything_or_nothing_is_named() {
-    let hub = crate::crew::Hub::start(&crate::support::World::new(), |_| {});
+    let hub = crate::crew::Hub::start(&tailpost_testkit::World::new(), |_| {});
     assert_eq!(hub.json("config check")["warnings"], json!([]));
     for (expr, words) in [
         ("true", "nothing reaches \"last\""),

@@ -5,10 +5,9 @@ mod record;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, eventually, merged, script};
 
 use crate::files::contents;
-
-use crate::support::{Machine, World, eventually, merged, script};
 use crate::{assert_has, read_json};
 
 const LISTINGS: [&str; 4] = ["inbox", "outbox", "request list", "events"];
@@ -53,14 +52,15 @@ fn listed(machine: &Machine, lines: &[String]) -> Value {
 fn assert_covers(new: &Value, old: &Value, place: &str) {
     match old {
         Value::Object(keys) => {
-            keys.iter().for_each(|(key, old)| assert_covers(&new[key], old, &format!("{place} {key}")))
+            for (key, old) in keys {
+                assert_covers(&new[key], old, &format!("{place} {key}"));
+            }
         }
         Value::Array(items) => {
             assert_eq!(new.as_array().unwrap().len(), items.len(), "{place}");
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(n, old)| assert_covers(&new[n], old, &format!("{place} {n}")));
+            for (n, old) in items.iter().enumerate() {
+                assert_covers(&new[n], old, &format!("{place} {n}"));
+            }
         }
         _ => assert_eq!(new, old, "{place}"),
     }

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tailpost_testkit::{Machine, World, merged};
 
 use super::{LISTINGS, config, fixture, listed, tailnet};
 use crate::assert_has;
 use crate::files::write;
 use crate::requests::asking;
-use crate::support::{Machine, World, merged};
 
 fn pack(folder: &Path, name: &str) {
     let mut tar = Command::new("tar");
@@ -112,7 +112,7 @@ fn record_events(server: &Machine) -> Value {
         let signature = format!("sha256={}", crate::crew::signature(crate::crew::SECRET, body.as_bytes()));
         let headers = [("X-GitHub-Event", "issues"), ("X-Hub-Signature-256", &signature)];
         let mut wire =
-            crate::support::http::Wire::new(std::net::TcpStream::connect(("127.0.0.1", hooks)).unwrap());
+            tailpost_testkit::http::Wire::new(std::net::TcpStream::connect(("127.0.0.1", hooks)).unwrap());
         assert_eq!(wire.request("POST /hooks/gh", &headers, Some(body.as_bytes())).status, 202);
     }
     config

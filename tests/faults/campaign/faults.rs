@@ -109,7 +109,11 @@ fn spoil_links<'a>(site: &'a Site, host: &'a Host, random: &mut StdRng, link: Li
     let (net, own) = (&host.machine.world.net, &host.machine.name);
     let both_ways = |other: &'a Host| [(own, &other.machine.name), (&other.machine.name, own)];
     let pairs: Vec<_> = site.hosts.iter().flat_map(both_ways).filter(|_| random.random_ratio(2, 3)).collect();
-    let set = move |link| pairs.iter().for_each(|(from, to)| net.set_link(from, to, link));
+    let set = move |link| {
+        for (from, to) in &pairs {
+            net.set_link(from, to, link);
+        }
+    };
     set(link);
     always(move || set(Link::Open))
 }
@@ -120,7 +124,7 @@ fn stop_tailscaled<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a
 }
 
 fn rename<'a>(_: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a> {
-    let name = format!("{}-{}.{}", host.machine.name, random.random::<u32>(), crate::support::SUFFIX);
+    let name = format!("{}-{}.{}", host.machine.name, random.random::<u32>(), tailpost_testkit::SUFFIX);
     host.machine.world.net.update(&host.machine.name, |node| node.dns_name = name);
     always(|| {})
 }
@@ -133,7 +137,7 @@ fn jump_clock<'a>(_: &'a Site, host: &'a Host, random: &mut StdRng) -> Repair<'a
 fn fill_disk<'a>(_: &'a Site, host: &'a Host, _: &mut StdRng) -> Repair<'a> {
     let home = &host.machine.home;
     let used = || fs2::total_space(home).unwrap() - fs2::free_space(home).unwrap();
-    crate::support::eventually("the disk to shrink", || host.resize_disk(&used().to_string()));
+    tailpost_testkit::eventually("the disk to shrink", || host.resize_disk(&used().to_string()));
     Box::new(|| host.resize_disk("50%"))
 }
 

@@ -51,7 +51,9 @@ fn run(site: &Site, seed: u64, faults: u64) -> Vec<Sent> {
 fn settle(site: &Site, sent: &[Sent]) -> Evidence {
     let started = Instant::now();
     loop {
-        site.hosts.iter().for_each(|host| host.attend(site));
+        for host in &site.hosts {
+            host.attend(site);
+        }
         let evidence = Evidence::gather(site);
         let (broken, unfinished) = (check(sent, &evidence), evidence.unfinished());
         if broken.is_empty() && unfinished.is_empty() {

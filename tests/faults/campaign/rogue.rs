@@ -3,9 +3,8 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
-
-use crate::support::Machine;
-use crate::support::crowd::Crowd;
+use tailpost_testkit::Machine;
+use tailpost_testkit::crowd::Crowd;
 
 pub const NAME: &str = "rogue";
 
@@ -21,7 +20,7 @@ pub fn attack(rogue: &Machine, victim: &Machine, random: &mut StdRng) -> Option<
     let mut send = |extras: Vec<Value>| {
         let lines: Vec<_> = extras.iter().map(|extra| rogue.envelope(victim, extra).to_string()).collect();
         let typed = [("Content-Type", "application/x-ndjson")];
-        wire.send(&crate::support::http::request_bytes(
+        wire.send(&tailpost_testkit::http::request_bytes(
             "POST /v1/batch",
             &typed,
             Some(lines.join("\n").as_bytes()),
@@ -33,7 +32,7 @@ pub fn attack(rogue: &Machine, victim: &Machine, random: &mut StdRng) -> Option<
     send(vec![
         json!({"agent": "service", "ext": {"origin": {"$serde_json::private::RawValue": "0"}}}),
         json!({"agent": "mail", "wake": "now", "ext": {"payload": deep}}),
-        crate::support::merged(
+        tailpost_testkit::merged(
             ask("service", 1),
             &json!({"from": format!("{}{}", rogue.dns_name(), ".".repeat(261_000))}),
         ),

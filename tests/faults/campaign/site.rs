@@ -6,8 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, RwLock};
 
 use serde_json::json;
-
-use crate::support::{Machine, Running, World, script};
+use tailpost_testkit::{Machine, Running, World, script};
 
 /// The one machine whose rule lets it wake nobody.
 pub const CAPPED: &str = "e";
@@ -40,7 +39,9 @@ impl Site {
         let hosts = ["a", "b", "c", "d", CAPPED].map(|name| Host::start(&world, name));
         let rogue = world.node(super::rogue::NAME, |node| node.user = "rogue@example.com".into());
         let site = Self { hosts, rogue, probes: Mutex::default(), in_doubt: Mutex::default() };
-        site.hosts.iter().for_each(|host| host.attend(&site));
+        for host in &site.hosts {
+            host.attend(&site);
+        }
         site
     }
 }
@@ -103,7 +104,9 @@ impl Host {
     }
 
     pub fn signal_worker(&self, name: &str) {
-        self.worker.lock().unwrap().iter().for_each(|worker| worker.signal(name));
+        for worker in &self.worker.lock().unwrap() {
+            worker.signal(name);
+        }
     }
 
     /// Starts a worker if there is none, as a service manager would.

@@ -7,11 +7,11 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::Value;
 use tailpost_tailnet::sim::Link;
+use tailpost_testkit::{eventually, until};
 
 use super::evidence::id;
 use super::rogue;
 use super::site::{Host, Site};
-use crate::support::{eventually, until};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Long enough for anything to happen that would happen by itself, and for the second to change.

@@ -1,10 +1,10 @@
 //! A config is refused with a place in it, or can be used, and reads back the same.
 #![no_main]
 
-use tailpost_config::{Config, Time, lint};
+use tailpost_config::{Time, lint};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    match Config::parse(text) {
+    match tailpost_routes::parse_config(text) {
         Err(error) => assert!((1..=text.len() + 1).contains(&error.line)),
         Ok(config) => {
             let now = Time::from_millis(1_798_903_296_000);
@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             assert!(
                 config.wake_backoff(u32::MAX) >= config.wake_backoff(1) && !config.hook_timeout().is_zero()
             );
-            let again = Config::parse(&serde_json::to_string(&config).unwrap()).unwrap();
+            let again = tailpost_routes::parse_config(&serde_json::to_string(&config).unwrap()).unwrap();
             assert_eq!(lint::warnings(&again), lint::warnings(&config));
         }
     }

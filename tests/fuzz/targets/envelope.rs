@@ -2,7 +2,7 @@
 #![no_main]
 
 use serde_json::Value;
-use tailpost_mailbox::Envelope;
+use tailpost_protocol::Envelope;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok((envelope, stored)) = Envelope::parse(bytes) else { return };

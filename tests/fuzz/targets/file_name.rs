@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::path::{Component, Path};
 
 use tailpost_config::text;
-use tailpost_mailbox::files::{MOST_FILES, local_names, wire_name, wire_names};
+use tailpost_protocol::envelope::MOST_FILES;
+use tailpost_protocol::file_names::{local_names, wire_name, wire_names};
 
 libfuzzer_sys::fuzz_target!(|list: &str| {
     let names: Vec<&str> = list.split(',').take(MOST_FILES).collect();

@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use tailpost_config::routing::Router;
 use tailpost_config::{Config, Source, SourceKind};
-use tailpost_mailbox::ingest::{Delivered, Event};
+use tailpost_protocol::event::{Delivered, Event};
+use tailpost_routes::Router;
 
 static ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let config =

@@ -5,8 +5,8 @@ mod trial;
 
 use std::cell::RefCell;
 
-use tailpost_mailbox::home::Bell;
-use tailpost_mailbox::{Home, Store};
+use tailpost_store::home::Bell;
+use tailpost_store::{Home, Store};
 
 thread_local! {
     /// Nothing is ever committed to it, so every run can use the same one.

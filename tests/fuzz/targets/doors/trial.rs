@@ -1,5 +1,5 @@
-//! Takes bytes through every door, then reads every listing and advances every tick: accepted implies readable.
-//! The fuzz target and a property test of `mailbox` share this.
+//! Takes bytes through every door, then reads every listing and passes every deadline: accepted implies readable.
+//! The fuzz target and a property test of `store` share this.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +8,20 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tailpost_config::wake::PeerCap;
 use tailpost_config::{Config, Membership, NodeId, Period, Principal, SourceKind, Time};
-use tailpost_mailbox::aside::Kind;
-use tailpost_mailbox::envelope::{Asking, Ext};
-use tailpost_mailbox::import::OldRecord;
-use tailpost_mailbox::inbox::{Filter, State};
-use tailpost_mailbox::ingest::{Delivered, EventState, Outcome, Routing};
-use tailpost_mailbox::intake::Arrival;
-use tailpost_mailbox::outbox::{Addressing, Pick, Route, Target};
-use tailpost_mailbox::request::{Answer, RequestState};
-use tailpost_mailbox::work::{Act, Authority, Claimant, Handoff, HandoffState, Search};
-use tailpost_mailbox::{Code, Envelope, Origin, Result, Sender, Store, Tx};
+use tailpost_protocol::envelope::{Asking, Ext, RequestState};
+use tailpost_protocol::event::{Delivered, EventState};
+use tailpost_protocol::outbox::{Addressing, Route, Target};
+use tailpost_protocol::work::{Act, Authority, Handoff, HandoffState, State};
+use tailpost_protocol::{Code, Envelope, Origin, Result, Sender, unreadable_json};
+use tailpost_store::aside::Kind;
+use tailpost_store::import::OldRecord;
+use tailpost_store::inbox::Filter;
+use tailpost_store::ingest::{Fate, Routing};
+use tailpost_store::intake::Arrival;
+use tailpost_store::outbox::Pick;
+use tailpost_store::request::Answer;
+use tailpost_store::work::{Claimant, Search};
+use tailpost_store::{Store, Tx};
 
 /// 2027-01-02T15:21:36Z.
 const NOW: Time = Time::from_millis(1_798_903_296_000);
@@ -86,7 +90,7 @@ fn take_in(tx: &mut Tx<'_>, config: &Config, bytes: &[u8]) -> Result<usize> {
     let record = format!(r#"{{"envelope":{text},"received":{{"at":"{NOW}","peer":{peer_was}}}}}"#);
     is_taken(OldRecord::parse(&record).and_then(|record| tx.import_message(config, &record, peer())))?;
 
-    if let Ok(payload) = RawValue::from_string(tailpost_mailbox::envelope::one_line(text)) {
+    if let Ok(payload) = RawValue::from_string(tailpost_protocol::envelope::one_line(text)) {
         for route in [Route::LOCAL, to_peer()] {
             taken += is_taken(tx.post(config, &route, carrying(Some(payload.clone()), None).into(), NOW))?;
         }
@@ -102,7 +106,7 @@ fn take_in(tx: &mut Tx<'_>, config: &Config, bytes: &[u8]) -> Result<usize> {
             || carrying(RawValue::from_string(payload.clone()).ok(), Some(event.facts.clone().into())).into();
         let (stored, letters) =
             (tx.find_event(id.as_str())?, vec![(Route::LOCAL, letter()), (to_peer(), letter())]);
-        let outcome = Outcome { stored, state: EventState::Routed, routing: Routing::default(), letters };
+        let outcome = Fate { stored, state: EventState::Routed, routing: Routing::default(), letters };
         assert_eq!(tx.route_events(config, &[outcome], NOW)?, []);
         taken += 1;
     }
@@ -129,9 +133,17 @@ fn claimant() -> Claimant {
 fn hand_off(tx: &mut Tx<'_>, config: &Config, notes: Value) -> Result<usize> {
     let id = tx.post(config, &Route::LOCAL, Envelope::new(NOW).into(), NOW)?.envelope.id;
     let claim = tx.claim(config, &tx.find_message(id.as_str())?, &claimant(), NOW)?;
-    let (owner, thread, host, project_path, project_id, marker) = Default::default();
-    let (state, notes) = (HandoffState::Dispatching, Some(notes));
-    let handoff = Handoff { state, owner, thread, host, project_path, project_id, marker, notes, at: NOW };
+    let handoff = Handoff {
+        state: HandoffState::Dispatching,
+        owner: None,
+        thread: None,
+        host: None,
+        project_path: None,
+        project_id: None,
+        marker: None,
+        notes: Some(notes),
+        at: NOW,
+    };
     is_taken(tx.act(
         config,
         &claim.message,
@@ -169,19 +181,16 @@ fn work(tx: &mut Tx<'_>, config: &Config) -> Result<()> {
         is_finished = !is_finished;
         if is_finished {
             let (by, answer) =
-                (Authority::Token(Some(&claim.token)), Answer::new(RequestState::Completed, "done"));
-            tx.finish(config, &claim.message, by, &answer, NOW)?;
+                (Authority::Token(Some(claim.token.clone())), Answer::new(RequestState::Completed, "done"));
+            tx.say(config, &claim.message, &by, &answer, NOW)?;
         }
     }
     deliver(tx)
 }
 
 fn pass_time(tx: &mut Tx<'_>, config: &Config) -> Result<()> {
-    while let Some(due) =
-        [tx.next_request_due()?, tx.next_work_due()?, tx.next_expiry()?].into_iter().flatten().min()
-    {
-        tx.tick_requests(config, due.max(NOW))?;
-        tx.tick_work(config, due.max(NOW))?;
+    while let Some((_, due)) = tx.next_due()? {
+        tx.handle_due(config, due.max(NOW))?;
         read_everything(tx)?;
     }
     Ok(())
@@ -209,17 +218,20 @@ fn read_everything(tx: &mut Tx<'_>) -> Result<()> {
         tx.inbox_page(&Filter { agent: None, states: [State::LISTED, &[State::Response]].concat() }, 0, 100)?
     {
         message.require_whole()?;
-        forms.extend([serde_json::to_string(&message.record())?, serde_json::to_string(&message.row(NOW))?]);
+        forms.extend([
+            serde_json::to_string(&message.record()).map_err(unreadable_json)?,
+            serde_json::to_string(&message.row(NOW)).map_err(unreadable_json)?,
+        ]);
     }
     for (_, view) in tx.request_page(i64::MAX, 100, NOW)? {
-        forms.push(serde_json::to_string(&view)?);
+        forms.push(serde_json::to_string(&view).map_err(unreadable_json)?);
     }
     for stored in tx.event_page(None, i64::MAX)? {
         forms.push(stored.event.with_payload(&tx.event_payload(stored.seq).unwrap_or("null".into())));
     }
     forms.extend(tx.outbox_page(None, 0)?.iter().map(|entry| entry.envelope.to_json()));
     for form in forms {
-        serde_json::from_str::<Value>(&format!("[[[[[[{form}]]]]]]"))?;
+        serde_json::from_str::<Value>(&format!("[[[[[[{form}]]]]]]")).map_err(unreadable_json)?;
     }
     for kind in Kind::ALL {
         assert_eq!(tx.search_unreadable(kind, 0)?.unreadable, []);
