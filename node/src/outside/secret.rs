@@ -18,7 +18,6 @@ pub enum SecretError {
     #[error("not_text")]
     NotText,
     #[error("not_private")]
-    #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has file modes"))]
     NotPrivate,
     #[error("empty")]
     Empty,
