@@ -104,7 +104,7 @@ impl Host {
     }
 
     pub fn signal_worker(&self, name: &str) {
-        for worker in &self.worker.lock().unwrap() {
+        if let Some(worker) = &*self.worker.lock().unwrap() {
             worker.signal(name);
         }
     }
